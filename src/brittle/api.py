@@ -1,0 +1,76 @@
+"""`brittle.compare`."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from brittle.results import Results
+from brittle.run import run_comparison
+from brittle.settings import gather_settings
+
+
+def compare(
+    models: Any = None,
+    data: Any = None,
+    studies: str | Sequence[str] | None = None,
+    *,
+    eps: float | str | Sequence[float | str] | None = None,
+    norm: str | None = None,
+    protocol: str | None = None,
+    limit: int | None = None,
+    size: int | None = None,
+    crop: float | None = None,
+    settings: Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    device: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    skip_unreadable: bool | None = None,
+    allow_chance: bool | None = None,
+    progress: bool = True,
+) -> Results:
+    """Measure the models on the same images, and say which breaks first.
+
+    Args:
+        models: One model, a list, or a dict by name. A model is a name as on the command line, an
+            `nn.Module`, or a dict of options such as `{"model": net, "mean": ..., "std": ...}`.
+        data: A path, `"neurips2017"`, a `Dataset`, or tensors from 0 to 1 as `(images, labels)`.
+        studies: Names of studies or presets. The default is `quick`.
+        eps: Radii in pixel units, as numbers or as text such as `"8/255"`.
+        settings: Studies' own settings, such as `{"pgd.steps": 50}`.
+        out: The run folder, which a second call resumes. Without it nothing is written.
+        progress: Whether to show progress on standard error.
+
+    The other arguments are the flags of `brittle compare`. An argument left as None takes its
+    value from `config`, or else its default.
+
+    Raises:
+        BrittleError: For input that can't be used. The message names the cause and the fix.
+    """
+    gathered = gather_settings(
+        models,
+        config,
+        settings,
+        data=data,
+        studies=studies,
+        eps=eps,
+        norm=norm,
+        protocol=protocol,
+        limit=limit,
+        size=size,
+        crop=crop,
+        seed=seed,
+        batch_size=batch_size,
+        device=None if device is None else str(device),
+        out=out,
+        skip_unreadable=skip_unreadable,
+        allow_chance=allow_chance,
+    )
+    analysis = run_comparison(gathered, progress)
+    # A script that reads only the summary must still hear of a doubt about a model.
+    for note in analysis.notes:
+        if note.model:
+            warnings.warn(str(note), stacklevel=2)
+    return Results(analysis)

@@ -1,0 +1,29 @@
+"""Goodfellow, Shlens and Szegedy, "Explaining and Harnessing Adversarial Examples", 2015."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from brittle.attacks.base import DirectAttack, Oracle, Task
+from brittle.attacks.geometry import steepest
+from brittle.attacks.losses import cross_entropy, log_odds
+
+
+class FGSM(DirectAttack):
+    """One step of the whole radius, up the gradient of the cross-entropy."""
+
+    title = "FGSM"
+    paper: ClassVar[dict[str, Any]] = {"stable_loss": False}
+
+    stable_loss: bool = Field(True, description="use the form of the loss that can't saturate")
+
+    def passes(self) -> float:
+        return 2
+
+    def propose(self, model: Oracle, task: Task, radii: Sequence[float]) -> Iterator[Tensor]:
+        reply = model.gradient(task.clean, log_odds if self.stable_loss else cross_entropy)
+        direction = steepest(reply.gradient, self.norm)
+        for radius in radii:
+            yield (task.clean + radius * direction).clamp(0, 1)

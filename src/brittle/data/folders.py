@@ -1,0 +1,48 @@
+"""A folder of class folders, or a flat folder without labels."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from brittle.data.source import FileSource, Item
+from brittle.errors import BrittleError, some_of
+
+# HEIC and JPEG XL are here so that a photograph Pillow can't read is named, not passed over.
+IMAGE_SUFFIXES = {
+    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".jxl",
+    ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp",
+}  # fmt: skip
+
+
+def open_folder(folder: Path) -> FileSource:
+    paths = sorted(path.relative_to(folder) for path in _images_under(folder))
+    if not paths:
+        raise BrittleError(f"{folder} holds no images. Give the folder that has the image files.")
+    loose = [path.name for path in paths if len(path.parts) == 1]
+    classes = sorted({path.parts[0] for path in paths if len(path.parts) > 1})
+    if loose and classes:
+        raise BrittleError(
+            f"{folder} has class folders ({some_of(classes, 3)}) and also images outside them "
+            f"({some_of(loose, 3)}). Move those into a class, or out of the folder."
+        )
+    items = [
+        Item(path.as_posix(), path.parts[0] if classes else None, str(folder / path))
+        for path in paths
+    ]
+    notes = [
+        f"{sheet.name} was not read. If it holds the images' labels, give it as the data."
+        for sheet in sorted(folder.glob("*.csv"))
+    ]
+    kind = "class folders" if classes else "folder"
+    return FileSource(name=str(folder), kind=kind, items=items, classes=tuple(classes), notes=notes)
+
+
+def _images_under(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise BrittleError(f"Can't list {error.filename}: {error.strerror}.")
+
+    for parent, children, files in os.walk(folder, onerror=refuse, followlinks=True):
+        children[:] = [name for name in children if not name.startswith((".", "__MACOSX"))]
+        for name in files:
+            if not name.startswith(".") and Path(name).suffix.lower() in IMAGE_SUFFIXES:
+                yield Path(parent, name)

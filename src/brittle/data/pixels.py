@@ -1,0 +1,52 @@
+"""From a file's bytes to the run's image space."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+from torchvision.transforms import functional
+
+PHOTO_CROP = 0.875
+
+
+def decode(content: bytes) -> Image.Image:
+    if not content:
+        raise ValueError("the file is empty")
+    try:
+        return as_viewed(Image.open(io.BytesIO(content)))
+    except UnidentifiedImageError:
+        raise ValueError("not an image in a format that Pillow reads") from None
+
+
+def as_viewed(image: Image.Image) -> Image.Image:
+    """Upright 8-bit RGB, with transparency over white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers with no set range")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
+        levels = np.asarray(image)
+        if levels.min() < 0 or levels.max() > 65535:
+            raise ValueError("its pixels go beyond 16 bits")
+        image = Image.fromarray(np.round(levels / 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@dataclass(frozen=True)
+class ImageSpace:
+    """The pixels that every model of a run sees, and in which every radius is measured."""
+
+    shape: tuple[int, int, int]
+    crop: float
+
+    def pixels(self, image: Image.Image | Tensor) -> Tensor:
+        size = list(self.shape[1:])
+        if functional.get_dimensions(image)[1:] != size:
+            resized = functional.resize(image, [int(max(size) / self.crop)], antialias=True)
+            image = functional.center_crop(resized, size)
+        pixels: Tensor = image if isinstance(image, Tensor) else functional.to_tensor(image)
+        return pixels.to(torch.float32).clamp(0, 1).expand(self.shape)

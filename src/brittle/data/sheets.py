@@ -1,0 +1,121 @@
+"""Label sheets: our own `image,label`, and NeurIPS-2017's `ImageId,TrueLabel`."""
+
+import csv
+import io
+import posixpath
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from brittle.data.source import FileSource, Item
+from brittle.errors import BrittleError
+from brittle.imagenet import synsets
+
+OWN_COLUMNS = ("image", "label")
+NEURIPS_COLUMNS = ("imageid", "truelabel")
+HEADER_WITHIN = 20  # rows; a title may stand above the header
+
+
+class Row(NamedTuple):
+    line: int
+    image: str
+    label: str
+
+
+def open_sheet(sheet: Path) -> FileSource:
+    columns, rows = _read(sheet)
+    if columns == NEURIPS_COLUMNS:
+        return _neurips(sheet, list(rows))
+    rows = (row._replace(image=posixpath.normpath(row.image.replace("\\", "/"))) for row in rows)
+    items = [
+        Item(row.image, row.label, str(sheet.parent / row.image))
+        for row in _distinct(sheet, list(rows))
+    ]
+    classes = tuple(sorted({str(item.label) for item in items}))
+    return FileSource(name=str(sheet), kind="label sheet", items=items, classes=classes)
+
+
+def is_neurips_sheet(sheet: Path) -> bool:
+    try:
+        return _read(sheet)[0] == NEURIPS_COLUMNS
+    except BrittleError:
+        return False
+
+
+def _neurips(sheet: Path, rows: list[Row]) -> FileSource:
+    folder = sheet.parent / "images" if (sheet.parent / "images").is_dir() else sheet.parent
+    items = []
+    for row in _distinct(sheet, rows):
+        if not row.label.isdecimal() or not 1 <= int(row.label) <= 1000:
+            raise BrittleError(
+                f"{sheet}, line {row.line}: TrueLabel is {row.label!r}, but counts from 1 to 1000."
+            )
+        synset = synsets()[int(row.label) - 1]
+        items.append(Item(row.image, synset, str(folder / f"{row.image}.png")))
+    return FileSource(name=str(sheet), kind="NeurIPS-2017", items=items, crop=1.0)
+
+
+def _distinct(sheet: Path, rows: list[Row]) -> list[Row]:
+    if not rows:
+        raise BrittleError(f"{sheet} has a header but lists no images.")
+    first: dict[str, Row] = {}
+    for row in rows:
+        if first.setdefault(row.image, row) is not row:
+            raise BrittleError(
+                f"{sheet} lists {row.image!r} on lines {first[row.image].line} and {row.line}. "
+                "Keep one, so that it counts once."
+            )
+    return rows
+
+
+def _read(sheet: Path) -> tuple[tuple[str, str], Iterator[Row]]:
+    try:
+        text = sheet.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise BrittleError(f"{sheet} is not UTF-8 text. Save the sheet as 'CSV UTF-8'.") from None
+    for delimiter in ",;\t|":
+        lines = _lines(sheet, text, delimiter)
+        for _, (_, cells) in zip(range(HEADER_WITHIN), lines, strict=False):
+            header = [cell.casefold() for cell in cells]
+            for columns in (NEURIPS_COLUMNS, OWN_COLUMNS):
+                if set(columns) <= set(header):
+                    return columns, _rows(sheet, lines, header, columns)
+    raise BrittleError(
+        f"{sheet} needs a header row with the columns 'image' and 'label'. "
+        f"It starts with {text.lstrip().partition(chr(10))[0][:80]!r}."
+    )
+
+
+def _lines(sheet: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield reader.line_num, [cell.strip() for cell in cells]
+    except csv.Error as error:
+        raise BrittleError(f"{sheet}, line {reader.line_num}: {error}.") from None
+
+
+def _rows(
+    sheet: Path, lines: Iterator[tuple[int, list[str]]], header: list[str], columns: tuple[str, str]
+) -> Iterator[Row]:
+    for column in columns:
+        if header.count(column) > 1:
+            raise BrittleError(f"{sheet} has two columns called {column!r}. Keep one.")
+    for line, cells in lines:
+        if any(cells[len(header) :]):
+            raise BrittleError(
+                f"{sheet}, line {line}, has more cells than the header. "
+                "Put quotes around a value that contains the separator."
+            )
+        row = dict(zip(header, cells, strict=False))
+        image, label = (row.get(column, "") for column in columns)
+        if "\n" in image + label:
+            raise BrittleError(f"{sheet} has a quote that is not closed, at or before line {line}.")
+        if not image or not label:
+            missing = "label" if image else "image"
+            raise BrittleError(
+                f"{sheet}, line {line}, has no {missing}. Fill it or delete the row."
+            )
+        yield Row(line, image, re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", label))  # spreadsheets write 3.0

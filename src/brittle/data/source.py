@@ -1,0 +1,69 @@
+"""A list of images whose pixels are read only when they are needed."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from PIL import Image
+from torch import Tensor
+
+from brittle.data.pixels import PHOTO_CROP, decode
+from brittle.seeding import keyed_seed
+
+Label = str | int | None  # text is a name, a synset or a written number; an int is an output
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    id: str
+    label: Label
+    place: str | int  # a file's path, or a position in a dataset
+
+
+@dataclass(kw_only=True)
+class Source(ABC):
+    name: str
+    kind: str
+    items: list[Item]
+    classes: tuple[str, ...] = ()  # the source's own order of its class names
+    crop: float = PHOTO_CROP
+    shape: tuple[int, ...] | None = None  # channels × height × width, if it is already tensors
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def labelled(self) -> bool:
+        return self.items[0].label is not None
+
+    def fetch(self, items: Sequence[Item]) -> None:  # noqa: B027
+        """Make these items readable. Only a remote source has anything to do."""
+
+    @abstractmethod
+    def read(self, item: Item) -> tuple[Image.Image | Tensor, str]:
+        """The image, and a digest of its content."""
+
+    def digest(self, item: Item) -> str:
+        return self.read(item)[1]
+
+    def shuffled(self, seed: int) -> list[Item]:
+        """A seeded order in which every prefix holds the classes in their true proportions."""
+        by_class: defaultdict[Label, list[Item]] = defaultdict(list)
+        for item in sorted(self.items, key=lambda item: keyed_seed(seed, "image", item.id)):
+            by_class[item.label].append(item)
+        turn: dict[str, float] = {}
+        for members in by_class.values():
+            offset = keyed_seed(seed, "class", members[0].id) / 2**63
+            turn |= {item.id: (rank + offset) / len(members) for rank, item in enumerate(members)}
+        return sorted(self.items, key=lambda item: turn[item.id])
+
+
+@dataclass(kw_only=True)
+class FileSource(Source):
+    def read(self, item: Item) -> tuple[Image.Image, str]:
+        content = Path(str(item.place)).read_bytes()
+        return decode(content), hashlib.sha256(content).hexdigest()
+
+    def digest(self, item: Item) -> str:
+        return hashlib.sha256(Path(str(item.place)).read_bytes()).hexdigest()

@@ -1,0 +1,26 @@
+"""The one error that Brittle raises for bad input, and helpers for wording it."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class BrittleError(Exception):
+    """Something the user can mend. The message names the cause and the fix."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known words, or nothing when none is near."""
+    spelling = {name.casefold(): name for name in known}
+    near = get_close_matches(word.casefold(), spelling, n=3)
+    return f" Did you mean {' or '.join(repr(spelling[name]) for name in near)}?" if near else ""
+
+
+def some_of(names: Sequence[str], most: int = 8, separator: str = ", ") -> str:
+    rest = [f"and {len(names) - most} more"] if len(names) > most else []
+    return separator.join([*names[:most], *rest])
+
+
+def gist(error: BaseException) -> str:
+    """The opening of another library's message, short enough to quote."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:300]}{'…' if len(text) > 300 else ''}"

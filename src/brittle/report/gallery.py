@@ -1,0 +1,79 @@
+"""Example images beside their magnified perturbations."""
+
+import base64
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from brittle.radii import NORM_NAMES, format_radius
+from brittle.records import Example
+from brittle.report.analysis import Analysis
+from brittle.store.run import RunStore
+
+SHOWN = 3  # images a model
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    image: str
+    attack: str
+    before: str
+    after: str
+    magnification: str
+    clean: str
+    perturbation: str
+    adversarial: str
+
+
+def data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def gallery(analysis: Analysis, store: RunStore) -> dict[str, list[Exhibit]]:
+    """For each model, the run's first images that it lost, each with its smallest perturbation."""
+    smallest: dict[tuple[str, str], Example] = {}
+    for example in store.examples():
+        key = (example.record.model, example.record.image)
+        smallest[key] = min(smallest.get(key, example), example, key=_size)
+    exhibits = {}
+    for model, classes in store.class_names().items():
+        lost = [smallest[model, image] for image in analysis.images if (model, image) in smallest]
+        if lost:
+            exhibits[model] = [_exhibit(analysis, example, classes) for example in lost[:SHOWN]]
+    return exhibits
+
+
+def _size(example: Example) -> float:
+    return float(np.square(example.adversarial - example.clean).sum())
+
+
+def _exhibit(analysis: Analysis, example: Example, classes: list[str]) -> Exhibit:
+    record, change = example.record, example.adversarial - example.clean
+    assert (
+        record.label is not None and record.prediction is not None and record.distance is not None
+    )
+    gain = 0.5 / max(float(np.abs(change).max()), 1e-12)
+    title = analysis.manifest.measurements[f"{record.study}-{record.norm}"].title
+    size = format_radius(record.eps, record.norm) if record.eps else f"{record.distance:.3g}"
+    return Exhibit(
+        image=record.image,
+        attack=f"{title}, {NORM_NAMES[record.norm]} {size}",
+        before=classes[record.label].split(",")[0],
+        after=classes[record.prediction].split(",")[0],
+        magnification=f"{gain:,.0f}" if gain >= 10 else f"{gain:.1f}",
+        clean=_picture(example.clean),
+        perturbation=_picture(0.5 + gain * change),
+        adversarial=_picture(example.adversarial),
+    )
+
+
+def _picture(pixels: NDArray[np.floating]) -> str:
+    levels = np.round(255 * pixels.clip(0, 1)).astype(np.uint8)
+    content = io.BytesIO()
+    Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0)).save(
+        content, "png"
+    )
+    return data_uri(content.getvalue(), "png")

@@ -1,0 +1,152 @@
+"""What a run is asked to do, merged from arguments and a TOML file."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from brittle.errors import BrittleError, did_you_mean, gist
+from brittle.options import Options
+from brittle.radii import Norm
+
+DEMO_MODELS = ("google/vit-base-patch16-224", "timm/resnet50.a1_in1k")
+
+
+def _as_list(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [value] if isinstance(value, int | float) else value
+
+
+def _split_commas(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [part.strip() for part in value.split(",") if part.strip()]
+
+
+class ModelSpec(Options):
+    """A `[models.NAME]` table."""
+
+    model: Any = None
+    architecture: str | None = None
+    weights: Path | None = None
+    mean: Annotated[tuple[float, ...] | None, BeforeValidator(_as_list)] = None
+    std: Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(_as_list)] = None
+    size: PositiveInt | None = None
+    classes: tuple[str, ...] | None = None
+
+
+class Settings(Options):
+    models: dict[str, ModelSpec]
+    data: Any = None
+    studies: Annotated[tuple[str, ...], BeforeValidator(_split_commas)] = ("quick",)
+    eps: Any = None
+    norm: Norm = "linf"
+    protocol: Literal["default", "paper"] = "default"
+    limit: PositiveInt | None = None
+    size: PositiveInt | None = None
+    crop: float | None = Field(None, gt=0, le=1)
+    seed: int = 0
+    batch_size: PositiveInt | None = None
+    device: str | None = None
+    out: Path | None = None
+    skip_unreadable: bool = False
+    allow_chance: bool = False
+    study_settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+
+def gather_settings(
+    models: Any = None,
+    config: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    **arguments: Any,
+) -> Settings:
+    """Arguments that are not None win over the file. `overrides` has keys like 'pgd.steps'."""
+    values = _read_config(Path(config)) if config is not None else {}
+    tables = values.pop("models", {})
+    studies = {key: values.pop(key) for key in list(values) if isinstance(values[key], dict)}
+    for key, value in (overrides or {}).items():
+        study, dot, setting = key.partition(".")
+        if not dot:
+            raise BrittleError(f"Write the setting {key!r} as STUDY.KEY, such as pgd.steps.")
+        studies.setdefault(study, {})[setting] = value
+    values |= {key: value for key, value in arguments.items() if value is not None}
+    return Settings.read({**values, "models": _specs(models, tables), "study_settings": studies})
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BrittleError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise BrittleError(f"Can't read the settings in {path}. {gist(error)}") from None
+    if "study" in values:
+        values["studies"] = values.pop("study")
+    tables = values.get("models", {})
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise BrittleError(f'In {path}, give each model a table: [models.NAME] with model = "...".')
+    for table in (values, *tables.values()):
+        _anchor_paths(table, path.parent)
+    return values
+
+
+def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
+    """A settings file means the same from any working directory."""
+    for key in ("data", "out", "weights", "model"):
+        value = table.get(key)
+        if not isinstance(value, str):
+            continue
+        path = folder / Path(value).expanduser()
+        is_name = (
+            value == "neurips2017"
+            if key == "data"
+            else key == "model" and not (".py:" in value or path.exists())
+        )
+        if not is_name:
+            table[key] = str(path)
+
+
+def _specs(models: Any, tables: dict[str, dict[str, Any]]) -> dict[str, ModelSpec]:
+    merged: dict[str, dict[str, Any]] = {}
+    for name, given in _named(models):
+        if name in merged:
+            raise BrittleError(f"Two models are called {name!r}. Name them apart with NAME=MODEL.")
+        table = tables.get(name, {})
+        if given == name and table.keys() & {"model", "architecture"}:
+            given = {}
+        merged[name] = table | (dict(given) if isinstance(given, Mapping) else {"model": given})
+    named = list(merged)
+    merged |= {name: table for name, table in tables.items() if name not in merged}
+    merged = merged or {name: {"model": name} for name in DEMO_MODELS}
+
+    specs = {name: ModelSpec.read(table, f"models.{name}.") for name, table in merged.items()}
+    for name, spec in specs.items():
+        if not name.strip():
+            raise BrittleError("A model's name is empty. Write NAME=MODEL, or the model alone.")
+        if (spec.model is None) == (spec.architecture is None):
+            raise BrittleError(
+                f"The model {name!r} needs either 'model', or 'architecture' with 'weights'."
+                + did_you_mean(name, set(named) - {name})
+            )
+        if spec.architecture and not spec.weights:
+            raise BrittleError(f"The model {name!r} has an architecture but no 'weights' file.")
+        if (spec.mean is None) != (spec.std is None):
+            raise BrittleError(f"The model {name!r} needs both 'mean' and 'std', or neither.")
+    return specs
+
+
+def _named(models: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(models, Mapping):
+        yield from ((str(name), model) for name, model in models.items())
+    elif models is not None:
+        for model in models if isinstance(models, list | tuple) else [models]:
+            if not isinstance(model, str | os.PathLike):
+                yield type(model).__name__, model
+            elif "=" in (text := os.fspath(model)) and not os.path.exists(text):
+                name, _, source = text.partition("=")
+                yield name, source
+            else:
+                yield text, text

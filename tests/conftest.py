@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+from toys import COLOUR_MODEL, colour_folders
+
+from brittle import cli
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def neurips():
+    folder = os.environ.get("BRITTLE_TEST_NEURIPS")
+    if not folder:
+        pytest.skip("set BRITTLE_TEST_NEURIPS to the NeurIPS-2017 folder")
+    return Path(folder)
+
+
+@pytest.fixture
+def colours(tmp_path):
+    """Class folders and a model for them, as arguments of `brittle compare`."""
+    colour_folders(tmp_path / "images", names=("0", "1", "2"))
+    (tmp_path / "colour.py").write_text(COLOUR_MODEL)
+    return ["colour.py:build", "--data", "images", "--size", "8", "--out", "run"]
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process; a traceback would fail the test."""
+
+    def call(*arguments):
+        monkeypatch.setattr("sys.argv", ["brittle", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        return end.value.code, *capsys.readouterr()
+
+    return call

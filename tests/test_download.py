@@ -1,0 +1,84 @@
+"""`--data neurips2017`, against a server on the loopback address."""
+
+import hashlib
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from torch.nn import functional
+from toys import Wrapped, colour_image, colour_model, run, value
+
+from brittle import BrittleError
+from brittle.data import neurips as remote
+
+MODEL = Wrapped(colour_model(), lambda inner, images: functional.pad(inner(images), (0, 997)))
+
+
+def digests(folder):
+    files = [folder / "images.csv", *folder.glob("images/*.png")]
+    return {
+        file.relative_to(folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()
+        for file in files
+    }
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    served = tmp_path / "served"
+    (served / "images").mkdir(parents=True)
+    for index in range(12):
+        colour_image(index % 3, index).save(served / f"images/id{index}.png")
+    rows = [f"id{index},{index % 3 + 1},7" for index in range(12)]
+    (served / "images.csv").write_text("\n".join(["ImageId,TrueLabel,TargetClass", *rows]))
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            self.server.asked.append(self.path)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=served)) as httpd:
+        httpd.asked, httpd.folder = [], served
+        monkeypatch.setattr(remote, "checksums", digests(served).copy)
+        monkeypatch.setenv("BRITTLE_NEURIPS_URL", f"http://127.0.0.1:{httpd.server_port}")
+        monkeypatch.setenv("BRITTLE_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
+        yield httpd
+        httpd.shutdown()
+
+
+def fetch(limit):
+    return run(MODEL, "neurips2017", "clean", size=8, limit=limit)
+
+
+def test_only_what_the_run_needs_is_downloaded_and_only_once(server):
+    results = fetch(3)
+    assert value(results, "clean", "accuracy") == [1]  # TrueLabel counts from 1
+    needed = [f"/images/{image}.png" for image in results.records.image]
+    assert sorted(server.asked) == sorted(["/images.csv", *needed])
+    fetch(5)
+    assert len(server.asked) == len(set(server.asked)) == 6
+
+
+def test_a_download_and_a_local_copy_are_the_same_data(server):
+    assert fetch(None).records.equals(run(MODEL, server.folder, "clean", size=8).records)
+
+
+def test_a_wrong_checksum_is_refused_and_not_cached(server, tmp_path):
+    (server.folder / "images/id4.png").write_text("<html>Sign in</html>")
+    with pytest.raises(BrittleError, match=r"id4\.png: what arrived has the wrong checksum"):
+        fetch(None)
+    assert not any(b"html" in file.read_bytes() for file in tmp_path.glob("cache/*/images/*"))
+
+
+def test_without_a_network_the_cache_serves_or_the_message_names_the_way_out(server):
+    fetch(3)
+    server.shutdown()
+    server.server_close()
+    assert len(fetch(3).records) == 3
+    with pytest.raises(BrittleError, match=r"no network.*--data FOLDER"):
+        fetch(4)
+
+
+def test_the_shipped_checksums_are_the_real_files(neurips):
+    assert remote.checksums() == digests(neurips)

@@ -1,0 +1,64 @@
+"""The page, the tables and the notebook view."""
+
+import base64
+import io
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from toys import labelled, linear, run
+
+DATA = labelled(linear(), 30)
+
+
+def test_the_page_leads_with_the_verdict_and_stands_alone():
+    results = run({"a": linear(), "b": {"model": linear(), "mean": 0, "std": 1}}, DATA, out="run")
+    body = Path("run/report.html").read_text().partition("<body>")[2]
+    landmarks = [results.verdict, 'class="figure"', "<table>", "Examples", "How the run was made"]
+    assert sorted(landmarks, key=body.index) == landmarks
+    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', body))
+    row = results.summary.query("study == 'pgd' and metric == 'accuracy'").iloc[3]
+    assert f"{100 * row.value:.1f} <small>{100 * row.low:.1f}–{100 * row.high:.1f}" in body
+    assert results.verdict in results._repr_html_()
+
+
+def test_the_pictured_perturbation_is_the_real_one():
+    model = linear()
+    run(model, DATA, "fgsm", eps=0.05, out="run")
+    page = Path("run/report.html").read_text()
+    encoded = re.search(r'base64,([^"]*)" alt="The magnified', page)[1]
+    picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded)))).transpose(2, 0, 1)
+    towards_one = (model[1].weight.diff(dim=0) > 0).view(3, 8, 8).numpy()
+    assert np.array_equal(picture, 255 * towards_one) or np.array_equal(picture, 255 * ~towards_one)
+    assert "change × 10<" in page or "change × 10.0<" in page
+
+
+def test_report_rebuilds_everything_without_torch():
+    run(linear(), DATA, out="run")
+    derived = [p for p in Path("run").rglob("*") if p.suffix in (".html", ".csv", ".md", ".png")]
+    before = [path.read_bytes() for path in derived]
+    shutil.rmtree("run/figures")
+    for path in derived:
+        path.unlink(missing_ok=True)
+    command = [sys.executable, "-X", "importtime", "-m", "brittle", "report", "run"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert not re.search(r"\| +torch$", imports, re.MULTILINE)
+    assert [path.read_bytes() for path in derived] == before
+
+
+def test_names_stay_text_everywhere(tmp_path):
+    name = "=1+1 <b>&[red]|$\\x_$/../../up"
+    results = run({name: linear(), "_plain": linear()}, DATA, out="deep/run")
+    folder = Path("deep/run")
+    assert "<b>&[red]" not in (folder / "report.html").read_text() + results._repr_html_()
+    assert set(pd.read_csv(folder / "summary.csv").model) == {f"'{name}", "_plain"}
+    assert r"\<b\>\&\[red\]\|" in (folder / "tables/clean.md").read_text()
+    assert r"\$\textbackslash{}x\_\$" in (folder / "tables/clean.tex").read_text()
+    assert name in repr(results)
+    assert name in set(pd.read_parquet(folder / "records").model)
+    assert all(folder.resolve() in path.parents for path in tmp_path.rglob("*") if path.is_file())

@@ -1,0 +1,186 @@
+"""Resuming, extending and protecting a run folder."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from toys import COLOUR_MODEL, Wrapped, labelled, linear, run
+
+from brittle import BrittleError
+from brittle.store.files import locked
+
+DATA = labelled(linear(), 30)
+
+
+def snapshot(folder="run"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def worked(monkeypatch):
+    """The (model, study, image) of all work that reaches the engine."""
+    from brittle.engine import run_unit
+
+    seen = []
+
+    def spy(bench, unit):
+        seen.extend((unit.model, unit.measurement.study, case.item.id) for case in unit.cases)
+        return run_unit(bench, unit)
+
+    monkeypatch.setattr("brittle.run.driver.run_unit", spy)
+    monkeypatch.setattr("brittle.run.admission.run_unit", spy)
+    return seen
+
+
+def test_the_folder_has_the_documented_files():
+    results = run({"a": linear(), "b": linear()}, DATA, "quick", out="run")
+    records = pd.read_parquet("run/records")
+    assert len(records) == len(results.records) == 2 * 30 * 11
+    assert list(records.columns[:13]) == [
+        "study", "model", "source", "condition", "norm", "eps", "image", "label", "prediction",
+        "correct", "distance", "queries", "status",
+    ]  # fmt: skip
+    summary = pd.read_csv("run/summary.csv")
+    assert list(summary.columns) == [
+        "study", "model", "source", "condition", "norm", "eps", "metric", "value", "low", "high", "n",
+    ]  # fmt: skip
+    assert ((summary.low <= summary.value) & (summary.value <= summary.high)).all()
+    assert set(pd.read_csv("run/comparisons.csv").better) == {"cannot tell"}
+    for name in (
+        "figures/pgd-linf.png",
+        "figures/pgd-linf.pdf",
+        "tables/fgsm-linf.md",
+        "tables/clean.tex",
+    ):
+        assert Path("run", name).stat().st_size > 100
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 1
+
+
+def test_without_out_nothing_is_written(tmp_path):
+    run(linear(), DATA)
+    assert not list(tmp_path.iterdir())
+
+
+def test_growing_a_run_does_each_piece_of_work_once(worked, monkeypatch):
+    monkeypatch.setattr("brittle.run.driver.SHARD", 16)
+    monkeypatch.setattr("brittle.run.admission.TRIAL_IMAGES", 5)
+    models = {"a": linear(), "b": linear()}
+    run({"a": linear()}, DATA, "fgsm", limit=10, out="run")
+    run({"a": linear()}, DATA, "fgsm", limit=20, out="run", batch_size=3)
+    run({"b": linear()}, DATA, "pgd", limit=7, out="run")
+    assert sum(model == "b" for model, _, _ in worked) == 14
+    run(models, DATA, "quick", out="run")
+    grown = run(models, DATA, "quick", out="run")
+    assert len(worked) == len(set(worked)) == 2 * 3 * 30
+    fresh = run(models, DATA, "quick")
+    pd.testing.assert_frame_equal(grown.records, fresh.records)
+    pd.testing.assert_frame_equal(grown.summary, fresh.summary)
+
+
+def test_another_norm_joins_the_run():
+    run(linear(), DATA, out="run")
+    results = run(linear(), DATA, norm="l2", out="run")
+    assert set(results.summary.query("study == 'pgd'").norm) == {"linf", "l2"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"models": {"m": linear(seed=1)}}, "other weights"),
+        ({"models": {"m": {"model": linear(), "mean": 0.1, "std": 1}}}, "other weights or options"),
+        ({"models": {"m": Wrapped(linear(), lambda f, x: 2 * f(x))}}, "computes otherwise"),
+        ({"data": (DATA[0].flip(2), DATA[1])}, "on other data"),
+        ({"data": (DATA[0], 1 - DATA[1])}, "on other data"),
+        ({"data": (DATA[0][:9], DATA[1][:9])}, "on other data"),
+        ({"settings": {"pgd.steps": 5}}, "pgd.steps 20, not 5"),
+        ({"eps": 0.01}, "pgd.eps"),
+        ({"protocol": "paper"}, "protocol default, not paper"),
+        ({"seed": 1}, "seed 0, not 1"),
+        ({"size": 16}, "images of shape"),
+        ({"crop": 0.5}, "crop"),
+    ],
+)
+def test_stale_records_are_neither_reused_nor_overwritten(change, message):
+    arguments = {"models": {"m": linear()}, "data": DATA, "out": "run"}
+    run(**arguments)
+    before = snapshot()
+    with pytest.raises(BrittleError, match=message):
+        run(**arguments | change)
+    assert snapshot() == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+def test_a_stopped_run_loses_only_the_work_in_flight(stop, colours, command, worked):
+    slow = "import time\n        time.sleep(0.02 * pixels.requires_grad)\n        return 20"
+    Path("colour.py").write_text(COLOUR_MODEL.replace("return 20", slow))
+    arguments = ["compare", *colours, "--study", "pgd", "--batch-size", "2"]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "brittle", *arguments],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not list(Path("run").glob("records/pgd*")):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.05)
+    process.send_signal(getattr(signal, stop))
+    assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == (130 if stop == "SIGINT" else -9)
+    saved = set(pd.read_parquet("run/records").query("study == 'pgd'").image)
+    assert 0 < len(saved) < 18
+    assert "is unfinished" in command("report", "run")[1]
+
+    Path("colour.py").write_text(COLOUR_MODEL)
+    assert command(*arguments)[0] == 0
+    assert len(worked) == 18 - len(saved)
+    assert command(*arguments, "--out", "whole")[0] == 0
+    assert Path("run/summary.csv").read_text() == Path("whole/summary.csv").read_text()
+
+
+def test_a_failed_write_damages_nothing(monkeypatch):
+    run(linear(), DATA, "fgsm", out="run")
+    before = snapshot()
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(BrittleError, match="No space left"):
+        run(linear(), DATA, "pgd", out="run")
+    assert snapshot() == before
+
+
+def test_a_second_writer_is_refused():
+    with locked(Path("run")), pytest.raises(BrittleError, match="Another process"):
+        run(linear(), DATA, out="run")
+
+
+def test_somebody_elses_files_are_not_overwritten():
+    Path("mine").mkdir()
+    Path("mine/report.html").write_text("my thesis")
+    with pytest.raises(BrittleError, match="would overwrite"):
+        run(linear(), DATA, out="mine")
+    assert list(snapshot("mine").values()) == [b"my thesis"]
+
+
+def test_a_damaged_file_is_named_and_deleting_it_mends_the_run():
+    whole = run(linear(), DATA, out="run").records
+    (file,) = Path("run/records").glob("pgd*")
+    file.write_bytes(file.read_bytes()[:50])
+    with pytest.raises(BrittleError, match=f"{file.name} in run is damaged"):
+        run(linear(), DATA, out="run")
+    file.unlink()
+    assert run(linear(), DATA, out="run").records.equals(whole)
+
+
+def test_a_newer_format_is_refused():
+    Path("run").mkdir()
+    Path("run/run.json").write_text('{"format_version": 99}')
+    with pytest.raises(BrittleError, match="newer Brittle"):
+        run(linear(), DATA, out="run")

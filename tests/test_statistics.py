@@ -1,0 +1,102 @@
+"""Intervals and tests against statsmodels and SciPy, and scores against counts made by hand."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+from statsmodels.stats.contingency_tables import mcnemar
+from statsmodels.stats.multitest import multipletests
+from statsmodels.stats.proportion import proportion_confint
+from torch import nn
+from toys import Wrapped, run, value
+
+from brittle.report.curves import Curve, finished, worst_case
+from brittle.report.statistics import holm, paired_interval, sign_flip_p, wilson
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 1), (0, 50), (7, 20), (907, 1000), (30, 30)])
+def test_wilson(right, count):
+    assert wilson(right, count) == pytest.approx(proportion_confint(right, count, method="wilson"))
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(0, 0), (6, 0), (5, 5), (12, 30), (9000, 9400)])
+def test_the_sign_flip_test_is_mcnemars_on_verdicts(wins, losses):
+    differences = np.repeat([1, -1, 0], [wins, losses, 10])
+    expected = mcnemar([[10, wins], [losses, 0]], exact=True).pvalue
+    assert sign_flip_p(differences) == pytest.approx(expected)
+
+
+def test_the_sign_flip_test_equals_full_enumeration():
+    differences = np.array([3, 1, -1, 2, 0, 5, 1, -2, 4, 1, 2])
+    expected = stats.permutation_test([differences], np.sum, permutation_type="samples").pvalue
+    assert sign_flip_p(differences) == pytest.approx(expected)
+
+
+def test_holm():
+    p_values = [0.01, 0.04, 0.03, 0.005, 0.9, 0.03]
+    assert holm(p_values) == pytest.approx(multipletests(p_values, method="holm")[1])
+
+
+@pytest.mark.parametrize("count", [15, 100])
+def test_the_paired_interval_covers_the_truth(count):
+    samples = np.random.default_rng(0).choice([1.0, -1, 0], (3000, count), p=[0.2, 0.05, 0.75])
+    covered = [low <= 0.15 <= high for low, high in map(paired_interval, samples)]
+    assert 0.93 < np.mean(covered) < 0.99
+
+
+def reads_channel(channel):
+    """Class 1 while that channel's mean is above a half, so the L∞ distance is the excess."""
+    return Wrapped(nn.Identity(), lambda _, x: 10 * (x[:, channel].mean((1, 2))[:, None] - 0.5))
+
+
+def margins(*channels):
+    images = 0.5 + torch.tensor(channels).T[:, :, None, None].expand(-1, -1, 2, 2)
+    labels = torch.arange(len(images)) % 2
+    return torch.where(labels[:, None, None, None] == 1, images, 1 - images), labels
+
+
+def test_each_metric_has_its_own_denominator():
+    data = margins([-0.1] * 20 + [0.01] * 40 + [0.1] * 40)
+    results = run(reads_channel(0), data, eps=0.05)
+    rows = results.summary.query("study == 'pgd'").set_index("metric")
+    assert rows.value.to_dict() == pytest.approx({"accuracy": 0.4, "error": 0.6, "fooled": 0.5})
+    assert rows.n.to_dict() == {"accuracy": 100, "error": 100, "fooled": 80}
+    assert value(results, "clean", "accuracy") == [0.8]
+
+
+def test_a_ranking_says_only_what_the_tests_show():
+    weak, strong = [0.01] * 30 + [0.1] * 10, [0.1] * 38 + [0.01] * 2
+    data = margins(weak, strong, [0.1] * 40)
+    models = {name: reads_channel(i) for i, name in enumerate(["weak", "strong", "stronger"])}
+    results = run(models, data, eps=[0.02, 0.05])
+    assert results.verdict == "weak breaks first."
+    tests = results.comparisons.query("study == 'pgd'")
+    assert list(tests.better) == ["strong"] * 2 + ["stronger"] * 2 + ["cannot tell"] * 2
+    assert list(tests.difference) == pytest.approx([-0.7] * 2 + [-0.75] * 2 + [-0.05] * 2)
+    assert list(tests.p_adjusted) == pytest.approx(multipletests(tests.p, method="holm")[1])
+    del models["weak"]
+    assert run(models, data, eps=0.05).verdict == "Cannot tell which model breaks first."
+
+
+def test_models_that_met_different_attacks_are_not_ranked():
+    data = margins([0.01] * 40, [0.1] * 40, [0.1] * 40)
+    run({"weak": reads_channel(0)}, data, "quick", eps=0.05, out="run")
+    results = run({"strong": reads_channel(1)}, data, "fgsm", eps=0.05, out="run")
+    assert results.verdict.startswith("Cannot tell")
+    assert "didn't meet the same" in repr(results)
+
+
+def curve(study, radius, verdicts):
+    return Curve(study, "linf", study, "", {"m": pd.DataFrame({radius: verdicts})}, {})
+
+
+def test_the_worst_case_is_the_union_of_what_the_attacks_broke():
+    clean = curve("clean", 0.0, [1, 1, 1, 0, 1, 1])
+    attacks = [curve("a", 0.1, [0, 1, 1, 1, np.nan, np.nan]), curve("b", 0.1, [1, 0, 1, 1, 0, 1])]
+    expected = [0, 0, 1, 0, 0, np.nan]
+    assert np.array_equal(worst_case(clean, attacks).right["m"][0.1], expected, equal_nan=True)
+
+
+def test_an_unfinished_run_is_scored_up_to_its_first_gap():
+    assert list(finished(pd.DataFrame({"image": ["d", "a", "b"]}), list("abcd"))) == ["a", "b"]

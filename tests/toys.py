@@ -1,0 +1,125 @@
+"""Small models and data whose right answers are known without Brittle."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+import brittle
+
+SIDE = 8
+
+
+def run(models, data, studies="pgd", **arguments):
+    arguments.setdefault("device", "cpu")
+    return brittle.compare(models, data, studies, progress=False, **arguments)
+
+
+def seeded(build, seed=0):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return build()
+
+
+def pixels(count, seed=0, side=SIDE):
+    """Far from 0 and 1, so that clipping never matters and closed forms hold."""
+    generator = torch.Generator().manual_seed(seed)
+    return 0.3 + 0.4 * torch.rand(count, 3, side, side, generator=generator)
+
+
+def linear(classes=2, seed=0):
+    layer = seeded(lambda: nn.Linear(3 * SIDE * SIDE, classes), seed)
+    layer.bias.data = -0.5 * layer.weight.data.sum(1)  # grey lies on every boundary
+    return nn.Sequential(nn.Flatten(), layer)
+
+
+def convnet(classes=4, seed=0):
+    def build():
+        net = nn.Sequential(
+            *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8, momentum=1), nn.ReLU()),
+            *(nn.Conv2d(8, 8, 3, stride=2), nn.BatchNorm2d(8, momentum=1), nn.ReLU()),
+            *(
+                nn.Flatten(),
+                nn.Dropout(),
+                nn.Linear(72, classes),
+                nn.BatchNorm1d(classes, momentum=1),
+            ),
+        )
+        with torch.no_grad():
+            net(pixels(256, seed=99))  # sets the norms' statistics, which balances the classes
+        return net.eval()
+
+    return seeded(build, seed)
+
+
+def labelled(model, count=40, seed=0):
+    """Images with the model's own answers as labels."""
+    images = pixels(count, seed)
+    with torch.no_grad():
+        return images, model(images).argmax(1)
+
+
+def exact_distances(model, images, labels, norm):
+    """To a linear model's nearest decision boundary."""
+    weight, bias = (p.detach().double() for p in model[1].parameters())
+    logits = images.double().flatten(1) @ weight.T + bias
+    gaps = logits.gather(1, labels[:, None]) - logits
+    slopes = (weight[labels][:, None] - weight).norm(p=1 if norm == "linf" else 2, dim=2)
+    return (gaps / slopes).nan_to_num(torch.inf).amin(1).clamp_min(0).numpy()
+
+
+class Wrapped(nn.Module):
+    """`function(inner, pixels)` as a model."""
+
+    def __init__(self, inner, function):
+        super().__init__()
+        self.inner, self.function = inner, function
+
+    def forward(self, images):
+        return self.function(self.inner, images)
+
+
+def by_image(results, study, column="correct", model=None):
+    """Images in the data's order × radii, for tensor data."""
+    rows = results.records.query("study == @study")
+    rows = rows if model is None else rows.query("model == @model")
+    rows = rows.assign(image=rows.image.astype(int))
+    return rows.pivot(index="image", columns="eps", values=column)
+
+
+def value(results, study, metric, model=None):
+    rows = results.summary.query("study == @study and metric == @metric")
+    return list((rows if model is None else rows.query("model == @model")).value)
+
+
+COLOURS = ("red", "green", "blue")
+COLOUR_MODEL = '''
+from torch import nn
+
+class Colour(nn.Module):
+    """Says which channel is brightest."""
+
+    def forward(self, pixels):
+        return 20 * pixels.mean((2, 3))
+
+def build():
+    return Colour()
+'''
+
+
+def colour_model():
+    return Wrapped(nn.Identity(), lambda _, images: 20 * images.mean((2, 3)))
+
+
+def colour_image(channel, seed=0, size=(SIDE, SIDE)):
+    levels = np.random.default_rng(seed).integers(100, 104, (size[1], size[0], 3))
+    levels[..., channel] += 3 + seed % 12
+    return Image.fromarray(levels.astype(np.uint8))
+
+
+def colour_folders(root, each=6, names=COLOURS):
+    for channel, name in enumerate(names):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for index in range(each):
+            colour_image(channel % 3, index).save(root / name / f"{index}.png")
+    return root
