@@ -118,7 +118,7 @@ def test_random_start_belongs_to_the_seed_and_the_image():
     data = labelled(model, 30)
 
     def distances(**arguments):
-        settings = {"pgd.random_start": True, "pgd.steps": 1, "pgd.travel": 0.5}
+        settings = {"pgd.random_start": True, "pgd.steps": 1, "pgd.travel": 0.001}
         results = run(model, data, norm="l2", eps=0.01, settings=settings, **arguments)
         return by_image(results, "pgd", "distance")
 

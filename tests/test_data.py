@@ -73,8 +73,11 @@ def test_stray_files_are_ignored(tmp_path):
         (root / stray).write_bytes(b"junk")
     found = [(item.id, item.label) for item in open_source(root).items]
     assert found == [
-        ("blue/0.png", "blue"), ("green/0.png", "green"), ("red/0.png", "red"), ("red/loud.JPEG", "red"),
-    ]  # fmt: skip
+        ("blue/0.png", "blue"),
+        ("green/0.png", "green"),
+        ("red/0.png", "red"),
+        ("red/loud.JPEG", "red"),
+    ]
 
 
 def test_unreadable_images_are_all_named_and_skipping_is_a_choice(tmp_path):

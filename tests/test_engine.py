@@ -1,6 +1,7 @@
 """The engine's rules: one judge, no wasted pass, and a tuned copy that can't change a verdict."""
 
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -56,7 +57,7 @@ def test_fgsm_takes_one_gradient_for_all_radii():
 
 
 def narrow_trap():
-    """Wrong only while the mean pixel lies between 0.52 and 0.53, with a gradient that points up."""
+    """Wrong only while the mean pixel lies between 0.52 and 0.53. The gradient points up."""
 
     def forward(_, images):
         mean = images.mean((1, 2, 3))
@@ -193,8 +194,10 @@ def test_the_callers_modes_dont_reach_the_run(context):
         assert run(model, data, "quick", eps=RADII).records.equals(expected)
 
 
-def test_lowered_precision_is_lifted_for_the_run_and_put_back(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+def test_lowered_precision_is_lifted_for_the_run_and_put_back(request):
+    switch = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    switch.fp32_precision = "bf16"
     seen = set()
 
     def forward(inner, images):

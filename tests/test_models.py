@@ -37,12 +37,18 @@ def tiny_vit():
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: transformers.ViTImageProcessor(size=16, image_mean=[0.1, 0.2, 0.3], image_std=[0.3, 0.2, 0.4]),
+        lambda: transformers.ViTImageProcessor(
+            size=16, image_mean=[0.1, 0.2, 0.3], image_std=[0.3, 0.2, 0.4]
+        ),
         lambda: transformers.ViTImageProcessor(size=16, do_normalize=False),
-        lambda: transformers.MobileViTImageProcessor(size=16, crop_size=16),  # reverses the channels
-        lambda: transformers.EfficientNetImageProcessor(size=16, rescale_offset=True),  # normalises twice
+        lambda: transformers.MobileViTImageProcessor(
+            size=16, crop_size=16
+        ),  # reverses the channels
+        lambda: transformers.EfficientNetImageProcessor(
+            size=16, rescale_offset=True
+        ),  # normalises twice
     ],
-)  # fmt: skip
+)
 def test_a_transformers_folder_is_normalised_as_its_processor_does(build):
     network, processor = tiny_vit(), build()
     network.save_pretrained("vit")

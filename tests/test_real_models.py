@@ -1,4 +1,4 @@
-"""Real weights: from the Hugging Face Hub, and on the NeurIPS-2017 images where they are at hand."""
+"""Real weights from the Hugging Face Hub, on the NeurIPS-2017 images where they are at hand."""
 
 import json
 from pathlib import Path

@@ -47,7 +47,8 @@ def test_the_folder_has_the_documented_files():
     ]  # fmt: skip
     summary = pd.read_csv("run/summary.csv")
     assert list(summary.columns) == [
-        "study", "model", "source", "condition", "norm", "eps", "metric", "value", "low", "high", "n",
+        "study", "model", "source", "condition", "norm", "eps", "metric", "value", "low", "high",
+        "n",
     ]  # fmt: skip
     assert ((summary.low <= summary.value) & (summary.value <= summary.high)).all()
     assert set(pd.read_csv("run/comparisons.csv").better) == {"cannot tell"}

@@ -124,8 +124,8 @@ def _specs(models: Any, tables: dict[str, dict[str, Any]]) -> dict[str, ModelSpe
 
     specs = {name: ModelSpec.read(table, f"models.{name}.") for name, table in merged.items()}
     for name, spec in specs.items():
-        if not name.strip():
-            raise BrittleError("A model's name is empty. Write NAME=MODEL, or the model alone.")
+        if not name.strip() or not name.isprintable():
+            raise BrittleError(f"{name!r} can't name a model. Write NAME=MODEL in plain text.")
         if (spec.model is None) == (spec.architecture is None):
             raise BrittleError(
                 f"The model {name!r} needs either 'model', or 'architecture' with 'weights'."
@@ -135,6 +135,8 @@ def _specs(models: Any, tables: dict[str, dict[str, Any]]) -> dict[str, ModelSpe
             raise BrittleError(f"The model {name!r} has an architecture but no 'weights' file.")
         if (spec.mean is None) != (spec.std is None):
             raise BrittleError(f"The model {name!r} needs both 'mean' and 'std', or neither.")
+        if spec.mean and max(spec.mean) > 1:
+            raise BrittleError(f"The mean and std of {name!r} are for 0 to 1: divide by 255.")
     return specs
 
 
