@@ -82,7 +82,7 @@ def test_chance_level_stops_the_run_before_it_writes(damage, cause):
     with pytest.raises(BrittleError, match=f"{cause}.*--allow-chance"):
         run(model, (images, damage(labels)), out="run")
     assert not Path("run").exists()
-    with pytest.warns(UserWarning, match="no better than chance"):
+    with pytest.warns(UserWarning, match=cause):
         assert len(run(model, (images, damage(labels)), allow_chance=True).records) == 600
 
 
