@@ -18,6 +18,7 @@ lint: $(VENV)/.dev
 DATA ?= neurips2017
 benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/pgd_sweep.py --data $(DATA)
+	$(BIN)/python benchmarks/white_box.py --data $(DATA)
 
 $(VENV)/.brittle: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

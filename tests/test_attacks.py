@@ -1,15 +1,14 @@
-"""Attacks against closed forms and peers, and what must hold for every registered one."""
+"""FGSM and PGD against closed forms and peers."""
 
 import foolbox
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 import torchattacks
 from toys import Wrapped, by_image, convnet, exact_distances, labelled, linear, run, value
 
-from brittle.attacks import ATTACKS
-from brittle.attacks.geometry import length, uniform_in_ball
+from brittle.attacks.geometry import length
+from brittle.attacks.randomness import uniform_in_ball
 
 RADII = {"linf": [0.001, 0.003, 0.006, 0.01, 0.02], "l2": [0.01, 0.03, 0.06, 0.1, 0.2]}
 NORMS = list(RADII)
@@ -79,38 +78,6 @@ def test_random_start_fills_the_unit_ball(norm):
     points = uniform_in_ball(torch.zeros(4000, 1, 1, 2), torch.arange(4000) * 2, norm)
     assert length(points, norm).max() <= 1
     assert (length(points, norm) < 0.5).float().mean() == pytest.approx(0.25, abs=0.03)
-
-
-@pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("study", ATTACKS)
-class TestEveryAttack:
-    def test_radius_zero_gives_the_clean_verdicts(self, study, norm):
-        model = convnet()
-        images, labels = labelled(model)
-        labels[:5] = (labels[:5] + 1) % 4
-        results = run(model, (images, labels), study, norm=norm, eps=0)
-        assert value(results, study, "accuracy") == value(results, "clean", "accuracy") == [0.875]
-        assert (by_image(results, study, "distance") == 0).all(axis=None)
-
-    def test_examples_keep_to_the_radius_and_the_pixel_range(self, study, norm):
-        model = convnet()
-        images = labelled(model)[0].round()  # on the edge of the range
-        results = run(model, (images, model(images).argmax(1)), study, norm=norm, eps=[0.05, 0.4])
-        rows = results.records.query("study == @study")
-        assert (rows.status == "ok").all()
-        assert (rows.distance <= rows.eps * 1.00002).all()
-        assert not rows.correct.all()
-
-    def test_batch_size_changes_nothing(self, study, norm):
-        model = convnet().train()  # left in training mode, with BatchNorm and dropout
-        data = labelled(convnet(), 33)
-        first, *others = (
-            run(model, data, study, norm=norm, eps=RADII[norm], batch_size=size).records
-            for size in (1, 7, 32)
-        )
-        assert first.query("study == 'clean'").correct.all()
-        for other in others:
-            pd.testing.assert_frame_equal(first, other, atol=1e-4)
 
 
 def test_random_start_belongs_to_the_seed_and_the_image():

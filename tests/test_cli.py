@@ -59,7 +59,7 @@ def test_list_shows_every_study_and_its_settings(command):
         (["--data", "imags"], "no folder or file 'imags'. Did you mean 'images'"),
         (["--eps", "8"], "Did you mean 8/255"),
         (["--eps", "1"], "Did you mean 1/255"),
-        (["--eps", "0,5/255"], "decimal"),
+        (["--eps", "0.1,0.3,0.5/255"], "only the last radius is divided"),
         (["--eps", "-1/255"], "not a radius"),
         (["--eps", "nan"], "not a radius"),
         (["--norm", "l1"], "'linf' or 'l2'"),
@@ -136,3 +136,20 @@ def test_a_slip_in_the_settings_file_is_named(old, new, message, command):
     Path("run.toml").write_text(CONFIG.replace(old, new), encoding="utf-8")
     code, _, err = command("compare", "--config", "run.toml")
     assert (code, message in err) == (1, True), err
+
+
+@pytest.mark.usefixtures("colours")
+def test_a_flag_wins_over_a_studys_table_and_set_wins_over_both(command):
+    Path("run.toml").write_text(CONFIG.replace("steps = 3", "eps = 0.001"), encoding="utf-8")
+    flags = ["--study", "quick", "--eps", "0.002", "--set", "fgsm.eps=0.003", "--out", "run"]
+    assert command("compare", "--config", "run.toml", *flags)[0] == 0
+    radii = pd.read_parquet("run/records").groupby("study").eps.max().dropna()
+    assert radii.to_dict() == {"fgsm": 0.003, "pgd": 0.002}
+
+
+def test_the_manual_has_every_study_and_setting():
+    manual = (Path(__file__).parents[1] / "docs/studies.md").read_text(encoding="utf-8")
+    for name, study in STUDIES.items():
+        line = next(line for line in manual.splitlines() if line.startswith(f"| `{name}` |"))
+        own = [s for s in study.settings() if s.key not in ("norm", "eps")]
+        assert all(f"`{key}={default}`" in line for key, default, _ in own), name

@@ -215,3 +215,20 @@ def test_random_augmentation_is_refused():
         run(linear(), Noisy())
     with pytest.raises(BrittleError, match="DataLoader's dataset"):
         run(linear(), DataLoader(Noisy()))
+
+
+def test_a_link_back_up_the_tree_counts_nothing_twice(tmp_path):
+    root = colour_folders(tmp_path / "set", each=2)
+    (root / "red/loop").symlink_to(root)
+    assert len(open_source(root).items) == 6
+
+
+def test_a_relabelled_image_folder_is_read_as_it_answers(tmp_path):
+    dataset = datasets.ImageFolder(colour_folders(tmp_path / "set"))
+    dataset.samples[0] = (dataset.samples[0][0], 1)
+    assert value(run(NAMED, dataset, "clean"), "clean", "accuracy") == [17 / 18]
+
+
+def test_a_list_of_pictures_with_a_list_of_names():
+    data = [colour_image(channel) for channel in range(3)], list(COLOURS)
+    assert value(run(NAMED, data, "clean"), "clean", "accuracy") == [1]

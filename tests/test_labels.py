@@ -92,9 +92,15 @@ def test_chance_level_stops_the_run_before_it_writes(damage, cause):
         ([0, 1, 0], [0, 1, 0]),
         ([0, 1], [1, 0]),  # too few to tell
         ([0] * 50, [0] * 50),
+        ([0] * 100, [0] * 80 + [1] * 20),
         ([0] * 95 + [1] * 5, [0] * 97 + [1] * 3),
         (list(range(100)), list(range(15)) + [999] * 85),  # weak, but no accident
     ],
 )
 def test_honest_results_are_not_called_chance(labels, predictions):
-    assert chance_diagnosis(labels, predictions) == ""
+    assert chance_diagnosis(labels, predictions, 1000) == ""
+
+
+def test_a_stray_word_among_numbers_is_not_a_class():
+    with pytest.raises(BrittleError, match="but not 'n/a'"):
+        outputs(["0", "1", "n/a"], 3)

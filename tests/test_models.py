@@ -198,7 +198,7 @@ def test_half_precision_runs_and_is_recorded(dtype):
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_callers_module_is_left_as_it_was(fails):
     def forward(inner, images):
-        if fails and images.requires_grad:
+        if fails and images.requires_grad and len(images) > 2:
             raise ValueError("out of luck")
         return inner(images)
 
@@ -227,3 +227,37 @@ def test_models_of_two_sizes_share_the_larger_image_space():
     clean = by_image(results, "clean", "prediction", "small").iloc[:, 0]
     assert list(clean) == small(functional.resize(images, [8, 8])).argmax(1).tolist()
     assert not by_image(results, "pgd", model="small").all(axis=None)  # the gradient got through
+
+
+def test_own_convolutional_weights_are_not_resized_to_the_stock_size():
+    network = timm.create_model("test_resnet", num_classes=3).eval()
+    images = pixels(2, side=32)
+    assert torch.allclose(load(network, mean=0, std=1)(images), network(images), atol=1e-5)
+    assert load(timm.create_model("test_vit")).checkpoint.size == (160, 160)
+
+
+def test_a_timm_backbone_is_refused():
+    with pytest.raises(BrittleError, match="no classification head"):
+        load(timm.create_model("test_resnet", num_classes=0))
+
+
+def test_a_patched_forward_is_refused_since_it_would_run_the_original():
+    model = convnet().train()
+    original = model.forward
+    model.forward = lambda images: original(2 * images - 1)
+    with pytest.raises(BrittleError, match="forward was replaced"):
+        load(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_module_gives_the_same_verdicts():
+    model = convnet()
+    data = labelled(model)
+    scripted, plain = (run({"m": m}, data).records for m in (torch.jit.script(model), model))
+    assert scripted.correct.equals(plain.correct)
+
+
+def test_a_one_channel_model_gets_grey():
+    images = pixels(2)
+    grey = load(nn.Flatten(), channels=1)(images)
+    assert torch.allclose(grey, functional.rgb_to_grayscale(images).flatten(1), atol=1e-3)

@@ -23,7 +23,7 @@ def test_the_page_leads_with_the_verdict_and_stands_alone():
     assert sorted(landmarks, key=body.index) == landmarks
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', body))
     row = results.summary.query("study == 'pgd' and metric == 'accuracy'").iloc[3]
-    assert f"{100 * row.value:.1f} <small>{100 * row.low:.1f}–{100 * row.high:.1f}" in body
+    assert f"{100 * row.value:.1f} <small>({100 * row.low:.1f}–{100 * row.high:.1f}" in body
     assert results.verdict in results._repr_html_()
 
 

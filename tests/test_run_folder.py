@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from toys import COLOUR_MODEL, Wrapped, labelled, linear, run
+import torch
+from toys import COLOUR_MODEL, Wrapped, colour_folders, colour_model, labelled, linear, run
 
 from brittle import BrittleError
+from brittle.data import open_source
 from brittle.store.files import locked
 
 DATA = labelled(linear(), 30)
@@ -29,7 +31,7 @@ def worked(monkeypatch):
     seen = []
 
     def spy(bench, unit):
-        seen.extend((unit.model, unit.measurement.study, case.item.id) for case in unit.cases)
+        seen.extend((unit.model, unit.measurement.about.study, case.item.id) for case in unit.cases)
         return run_unit(bench, unit)
 
     monkeypatch.setattr("brittle.run.driver.run_unit", spy)
@@ -185,3 +187,41 @@ def test_a_newer_format_is_refused():
     Path("run/run.json").write_text('{"format_version": 99}')
     with pytest.raises(BrittleError, match="newer Brittle"):
         run(linear(), DATA, out="run")
+
+
+@pytest.mark.filterwarnings("ignore:m:")
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda inner, images: inner(images).detach(),  # the same logits, another gradient
+        lambda inner, images: inner(images).index_fill(1, torch.tensor(11), -torch.inf),
+    ],
+)
+def test_an_edit_to_the_models_code_is_noticed(edit):
+    data = labelled(linear(12))
+    run({"m": linear(12)}, data, out="run")
+    with pytest.raises(BrittleError, match="computes otherwise"):
+        run({"m": Wrapped(linear(12), edit)}, data, out="run")
+
+
+def test_records_without_their_image_list_are_not_trusted():
+    run(linear(), DATA, out="run")
+    Path("run/images.parquet").unlink()
+    with pytest.raises(BrittleError, match=r"images\.parquet is gone"):
+        run(linear(), DATA, out="run")
+
+
+def test_new_images_that_would_change_the_label_mapping_are_refused(tmp_path):
+    model = {"m": {"model": colour_model(), "classes": ["1", "2", "3"], "size": 8}}
+    run(model, colour_folders(tmp_path / "set", names=("1", "2")), "clean", out="run")
+    with pytest.raises(BrittleError, match="went to other outputs"):
+        run(model, colour_folders(tmp_path / "set", names=("0",)), "clean", out="run")
+
+
+def test_a_skipped_image_stays_counted_and_doesnt_stretch_the_limit(tmp_path):
+    root = colour_folders(tmp_path / "set", names=("0", "1", "2"))
+    (root / open_source(root).shuffled(0)[3].id).write_bytes(b"")
+    arguments = {"studies": "clean", "size": 8, "skip_unreadable": True, "out": root / "run"}
+    run({"a": colour_model()}, root, **arguments)
+    assert (run({"b": colour_model()}, root, limit=5, **arguments).records.model == "b").sum() == 4
+    assert "1 in all" in str(run({"b": colour_model()}, root, limit=2, **arguments).notes)

@@ -11,8 +11,15 @@ from statsmodels.stats.proportion import proportion_confint
 from torch import nn
 from toys import Wrapped, run, value
 
-from brittle.report.curves import Curve, finished, worst_case
-from brittle.report.statistics import holm, paired_interval, sign_flip_p, wilson
+from brittle.report.curves import finished
+from brittle.report.statistics import (
+    holm,
+    mean_interval,
+    median_interval,
+    paired_interval,
+    sign_flip_p,
+    wilson,
+)
 
 
 @pytest.mark.parametrize(("right", "count"), [(0, 1), (0, 50), (7, 20), (907, 1000), (30, 30)])
@@ -69,7 +76,7 @@ def test_a_ranking_says_only_what_the_tests_show():
     weak, strong = [0.01] * 30 + [0.1] * 10, [0.1] * 38 + [0.01] * 2
     data = margins(weak, strong, [0.1] * 40)
     models = {name: reads_channel(i) for i, name in enumerate(["weak", "strong", "stronger"])}
-    results = run(models, data, eps=[0.02, 0.05])
+    results = run(models, data, eps=[0.03, 0.05])
     assert results.verdict == "weak breaks first."
     tests = results.comparisons.query("study == 'pgd'")
     assert list(tests.better) == ["strong"] * 2 + ["stronger"] * 2 + ["cannot tell"] * 2
@@ -82,20 +89,37 @@ def test_a_ranking_says_only_what_the_tests_show():
 def test_models_that_met_different_attacks_are_not_ranked():
     data = margins([0.01] * 40, [0.1] * 40, [0.1] * 40)
     run({"weak": reads_channel(0)}, data, "quick", eps=0.05, out="run")
-    results = run({"strong": reads_channel(1)}, data, "fgsm", eps=0.05, out="run")
+    with pytest.warns(UserWarning, match="hasn't met PGD"):
+        results = run({"strong": reads_channel(1)}, data, "fgsm", eps=0.05, out="run")
     assert results.verdict.startswith("Cannot tell")
     assert "didn't meet the same" in repr(results)
 
 
-def curve(study, radius, verdicts):
-    return Curve(study, "linf", study, "", {"m": pd.DataFrame({radius: verdicts})}, {})
+@pytest.mark.parametrize("count", [6, 11, 40, 101])
+def test_the_median_interval(count):
+    values = np.random.default_rng(count).exponential(size=count)
+    assert median_interval(values) == tuple(stats.quantile_test(values).confidence_interval())
+    assert median_interval(values[:5], floor=0) == (0, np.inf)
 
 
-def test_the_worst_case_is_the_union_of_what_the_attacks_broke():
-    clean = curve("clean", 0.0, [1, 1, 1, 0, 1, 1])
-    attacks = [curve("a", 0.1, [0, 1, 1, 1, np.nan, np.nan]), curve("b", 0.1, [1, 0, 1, 1, 0, 1])]
-    expected = [0, 0, 1, 0, 0, np.nan]
-    assert np.array_equal(worst_case(clean, attacks).right["m"][0.1], expected, equal_nan=True)
+def test_the_mean_interval():
+    values = np.random.default_rng(0).exponential(size=30)
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert mean_interval(values) == pytest.approx(tuple(expected))
+
+
+def test_distances_are_summarised_and_paired_as_defined():
+    near = [-0.1, -0.1, *[0.01] * 10, *[0.03] * 8]
+    far = [0.05, *[0.05] * 18, -0.1]
+    results = run(
+        {"near": reads_channel(0), "far": reads_channel(1)}, margins(near, far, far), "fmn"
+    )
+    assert value(results, "fmn", "median_distance") == pytest.approx([0.01, 0.05], rel=0.01)
+    assert value(results, "fmn", "mean_distance") == pytest.approx([0.017, 0.0475], rel=0.01)
+    test = results.comparisons.query("study == 'fmn' and metric == 'median_distance'").iloc[0]
+    assert (test.n, test.better, test.p) == (17, "far", pytest.approx(2 / 2**17))
+    assert test.difference == pytest.approx(-0.04, rel=0.01)
+    assert "near takes the smallest change to fool" in results.verdict
 
 
 def test_an_unfinished_run_is_scored_up_to_its_first_gap():

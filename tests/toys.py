@@ -6,6 +6,7 @@ from PIL import Image
 from torch import nn
 
 import brittle
+from brittle.studies import STUDIES
 
 SIDE = 8
 
@@ -28,7 +29,7 @@ def pixels(count, seed=0, side=SIDE):
 
 
 def linear(classes=2, seed=0):
-    layer = seeded(lambda: nn.Linear(3 * SIDE * SIDE, classes), seed)
+    layer = seeded(lambda: nn.Linear(3 * SIDE * SIDE, classes), 1000 + seed)
     layer.bias.data = -0.5 * layer.weight.data.sum(1)  # grey lies on every boundary
     return nn.Sequential(nn.Flatten(), layer)
 
@@ -36,13 +37,13 @@ def linear(classes=2, seed=0):
 def convnet(classes=4, seed=0):
     def build():
         net = nn.Sequential(
-            *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8, momentum=1), nn.ReLU()),
-            *(nn.Conv2d(8, 8, 3, stride=2), nn.BatchNorm2d(8, momentum=1), nn.ReLU()),
+            *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8, momentum=1.0), nn.ReLU()),
+            *(nn.Conv2d(8, 8, 3, stride=2), nn.BatchNorm2d(8, momentum=1.0), nn.ReLU()),
             *(
                 nn.Flatten(),
                 nn.Dropout(),
                 nn.Linear(72, classes),
-                nn.BatchNorm1d(classes, momentum=1),
+                nn.BatchNorm1d(classes, momentum=1.0),
             ),
         )
         with torch.no_grad():
@@ -90,6 +91,17 @@ def by_image(results, study, column="correct", model=None):
 def value(results, study, metric, model=None):
     rows = results.summary.query("study == @study and metric == @metric")
     return list((rows if model is None else rows.query("model == @model")).value)
+
+
+def brief(study):
+    """Settings that keep a long attack short, where its strength is not what is tested."""
+    budgets = {"steps": 20, "queries": 60, "rounds": 3}
+    keys = {setting.key for setting in STUDIES[study].settings()}
+    return {f"{study}.{key}": budget for key, budget in budgets.items() if key in keys}
+
+
+def distances(results, study):
+    return by_image(results, study, "distance").iloc[:, 0].to_numpy()
 
 
 COLOURS = ("red", "green", "blue")

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from brittle.results import Results
@@ -15,6 +15,7 @@ def compare(
     data: Any = None,
     studies: str | Sequence[str] | None = None,
     *,
+    attacks: Mapping[str, Callable[..., Any]] | None = None,
     eps: float | str | Sequence[float | str] | None = None,
     norm: str | None = None,
     protocol: str | None = None,
@@ -27,6 +28,7 @@ def compare(
     batch_size: int | None = None,
     device: Any = None,
     out: str | os.PathLike[str] | None = None,
+    export: str | bool | None = None,
     skip_unreadable: bool | None = None,
     allow_chance: bool | None = None,
     progress: bool = True,
@@ -34,13 +36,15 @@ def compare(
     """Measure the models on the same images, and say which breaks first.
 
     Args:
-        models: One model, a list, or a dict by name. A model is a name as on the command line, an
-            `nn.Module`, or a dict of options such as `{"model": net, "mean": ..., "std": ...}`.
+        models: One model, a list, or a dict by name. A model is a name as on the command line or
+            an `nn.Module`. In the dict it may be options: `{"mine": {"model": net, "size": 32}}`.
         data: A path, `"neurips2017"`, a `Dataset`, or tensors from 0 to 1 as `(images, labels)`.
         studies: Names of studies or presets. The default is `quick`.
+        attacks: Your own attacks by name, each `attack(model, images, labels, eps) -> images`.
         eps: Radii in pixel units, as numbers or as text such as `"8/255"`.
         settings: Studies' own settings, such as `{"pgd.steps": 50}`.
         out: The run folder, which a second call resumes. Without it nothing is written.
+        export: Save the adversarial examples in `out`: True or `"exact"`, or `"png"`.
         progress: Whether to show progress on standard error.
 
     The other arguments are the flags of `brittle compare`. An argument left as None takes its
@@ -55,6 +59,7 @@ def compare(
         settings,
         data=data,
         studies=studies,
+        attacks=attacks,
         eps=eps,
         norm=norm,
         protocol=protocol,
@@ -65,12 +70,13 @@ def compare(
         batch_size=batch_size,
         device=None if device is None else str(device),
         out=out,
+        export="exact" if export is True else export or None,
         skip_unreadable=skip_unreadable,
         allow_chance=allow_chance,
     )
     analysis = run_comparison(gathered, progress)
-    # A script that reads only the summary must still hear of a doubt about a model.
+    # A script that reads only the summary must still hear of a doubt about its input.
     for note in analysis.notes:
-        if note.model:
+        if note.model or note in analysis.manifest.data.notes:
             warnings.warn(str(note), stacklevel=2)
     return Results(analysis)

@@ -71,6 +71,9 @@ def compare(
     out: Annotated[
         Path | None, _option("DIR", "The run folder. Default: one under runs/ for this command.")
     ] = None,
+    export: Annotated[
+        str | None, _option("exact|png", "Save the examples. A PNG is judged again once rounded.")
+    ] = None,
     skip_unreadable: Annotated[
         bool, typer.Option("--skip-unreadable", help="Leave out images that can't be read.")
     ] = False,
@@ -82,7 +85,7 @@ def compare(
     from brittle.settings import gather_settings
 
     settings = gather_settings(
-        models,
+        models or None,
         config,
         dict(map(_assignment, set_ or [])),
         data=data,
@@ -97,6 +100,7 @@ def compare(
         batch_size=batch_size,
         device=device,
         out=out,
+        export=export,
         skip_unreadable=skip_unreadable or None,
         allow_chance=allow_chance or None,
     )

@@ -1,7 +1,6 @@
 """Radii as people write them (8/255) and as the engine needs them (pixel units)."""
 
 import math
-import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -13,18 +12,23 @@ NORM_NAMES = {"linf": "L∞", "l2": "L2"}
 
 def parse_radii(written: Any, norm: Norm) -> tuple[float, ...]:
     """Ascending, distinct radii from a number, a comma-separated string or a list of either."""
+    written = written.tolist() if hasattr(written, "tolist") else written
     if isinstance(written, str):
-        # "0,5/255" would pass as the radii 0 and 5/255, ten times what was meant.
-        if re.search(r"(?<![\d./])0,\d+(/|$)", written):
-            raise BrittleError(
-                f"In {written!r}, is the comma after 0 a decimal comma? Write a decimal as 0.5, "
-                "and a radius of zero in a list as 0.0."
-            )
         written = [part for part in written.split(",") if part.strip()]
     parts = list(written) if isinstance(written, Iterable) else [written]
     if not parts:
         raise BrittleError("The list of radii is empty. Give at least one, such as 1/255.")
-    return tuple(sorted({_parse_radius(str(part).strip(), norm) for part in parts}))
+    texts = [str(part).strip() for part in parts]
+    radii = [_parse_radius(text, norm) for text in texts]
+    if texts[-1].endswith("/255") and any(
+        "/" not in text and radius >= 0.1 > radii[-1]
+        for text, radius in zip(texts, radii, strict=True)
+    ):
+        raise BrittleError(
+            f"In {','.join(texts)}, only the last radius is divided by 255. Write /255 after each "
+            "one that needs it, or list them in ascending order."
+        )
+    return tuple(sorted(set(radii)))
 
 
 def _parse_radius(text: str, norm: Norm) -> float:
@@ -50,3 +54,9 @@ def format_radius(radius: float, norm: str) -> str:
     levels = radius * 255
     whole = math.isclose(levels, round(levels, 2 if levels < 2 else 0), rel_tol=1e-6)
     return f"{levels:.6g}/255" if norm == "linf" and radius and whole else f"{radius:.6g}"
+
+
+def format_distance(distance: float, norm: str) -> str:
+    if not math.isfinite(distance):
+        return "unknown" if math.isnan(distance) else "∞" if distance > 0 else "-∞"
+    return f"{255 * distance:.3g}/255" if norm == "linf" else f"{distance:.3g}"

@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -35,6 +35,7 @@ class ModelSpec(Options):
     mean: Annotated[tuple[float, ...] | None, BeforeValidator(_as_list)] = None
     std: Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(_as_list)] = None
     size: PositiveInt | None = None
+    channels: Literal[1, 3] | None = None
     classes: tuple[str, ...] | None = None
 
 
@@ -52,6 +53,8 @@ class Settings(Options):
     batch_size: PositiveInt | None = None
     device: str | None = None
     out: Path | None = None
+    export: Literal["exact", "png"] | None = None
+    attacks: dict[str, Callable[..., Any]] = Field(default_factory=dict)
     skip_unreadable: bool = False
     allow_chance: bool = False
     study_settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -67,6 +70,11 @@ def gather_settings(
     values = _read_config(Path(config)) if config is not None else {}
     tables = values.pop("models", {})
     studies = {key: values.pop(key) for key in list(values) if isinstance(values[key], dict)}
+    for key in ("eps", "norm"):
+        if arguments.get(key) is not None:
+            studies = {
+                name: {k: v for k, v in t.items() if k != key} for name, t in studies.items()
+            }
     for key, value in (overrides or {}).items():
         study, dot, setting = key.partition(".")
         if not dot:
@@ -120,6 +128,8 @@ def _specs(models: Any, tables: dict[str, dict[str, Any]]) -> dict[str, ModelSpe
         merged[name] = table | (dict(given) if isinstance(given, Mapping) else {"model": given})
     named = list(merged)
     merged |= {name: table for name, table in tables.items() if name not in merged}
+    if not merged and models is not None:
+        raise BrittleError("The list of models is empty.")
     merged = merged or {name: {"model": name} for name in DEMO_MODELS}
 
     specs = {name: ModelSpec.read(table, f"models.{name}.") for name, table in merged.items()}

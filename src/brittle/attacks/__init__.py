@@ -1,10 +1,22 @@
 """The attack registry. Each entry becomes a study of the same name."""
 
+from brittle.attacks.autoattack import AutoAttack
 from brittle.attacks.base import Attack
+from brittle.attacks.carlini_wagner import CarliniWagner
+from brittle.attacks.ddn import DDN
+from brittle.attacks.deepfool import DeepFool
 from brittle.attacks.fgsm import FGSM
+from brittle.attacks.fmn import FMN
 from brittle.attacks.pgd import PGD
+from brittle.attacks.square import Square
 
 ATTACKS: dict[str, type[Attack]] = {
     "fgsm": FGSM,
     "pgd": PGD,
+    "cw": CarliniWagner,
+    "deepfool": DeepFool,
+    "ddn": DDN,
+    "fmn": FMN,
+    "autoattack": AutoAttack,
+    "square": Square,
 }

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from brittle.options import Options
 from brittle.radii import Norm
@@ -22,8 +22,9 @@ Loss = Callable[[Tensor, Tensor], Tensor]  # (logits, labels) to one value a row
 class Task:
     clean: Tensor
     label: Tensor
-    radius: Tensor
+    radius: Tensor  # infinite for a least-distance search
     seed: Tensor
+    attempt: Tensor  # counts from 0; see `IterativeAttack.attempts`
 
 
 @dataclass
@@ -34,8 +35,13 @@ class State:
     step: Tensor
 
 
-class Reply(NamedTuple):
+class Answer(NamedTuple):
     logits: Tensor
+    fooled: Tensor
+
+
+class Reply(NamedTuple):
+    fooled: Tensor
     loss: Tensor
     gradient: Tensor
 
@@ -43,9 +49,15 @@ class Reply(NamedTuple):
 class Oracle(Protocol):
     """The model as an attack sees it. It counts the passes and notices what fools the model."""
 
-    def logits(self, pixels: Tensor) -> Tensor: ...
+    def ask(self, pixels: Tensor) -> Answer: ...
 
     def gradient(self, pixels: Tensor, loss: Loss) -> Reply: ...
+
+    def gradients(self, pixels: Tensor, losses: Loss) -> Reply:
+        """For a row × k `losses`, k gradients from one forward pass. Fooled rows get zeros."""
+
+    def as_module(self) -> nn.Module:
+        """A disposable copy of the model, for code that isn't ours."""
 
 
 class Attack(Options):
@@ -54,8 +66,10 @@ class Attack(Options):
     title: ClassVar[str]
     # Raise it with any change that alters results, so that older records are not continued.
     revision: ClassVar[int] = 1
-    # The settings that differ under the paper's protocol.
-    paper: ClassVar[dict[str, Any]] = {}
+    # The settings that differ under the paper's protocol; None if it isn't in the paper.
+    paper: ClassVar[dict[str, Any] | None] = None
+    uses_gradients: ClassVar[bool] = True
+    # The default radii in each norm that it works in.
     radii: ClassVar[dict[Norm, str]] = {
         "linf": "0.1/255,0.3/255,0.5/255,1/255,3/255",
         "l2": "0.1,0.25,0.5,1,3",
@@ -68,8 +82,15 @@ class Attack(Options):
         """Roughly the forward passes that one search costs, a backward pass counting as one."""
 
 
+L2_ONLY: dict[Norm, str] = {"l2": Attack.radii["l2"]}
+# The threats that robustness is usually reported at.
+BENCHMARK_RADII: dict[Norm, str] = {"linf": "4/255", "l2": "0.5"}
+
+
 class DirectAttack(Attack):
     """Makes its examples in one go, with no search to cut short."""
+
+    accepts_tuned_copy: ClassVar[bool] = True
 
     @abstractmethod
     def propose(self, model: Oracle, task: Task, radii: Sequence[float]) -> Iterator[Tensor]:
@@ -82,9 +103,24 @@ S = TypeVar("S", bound=State)
 class IterativeAttack(Attack, Generic[S]):
     """Searches step by step, inside `task.radius`."""
 
+    def attempts(self, classes: int) -> int:
+        """How many searches an image gets while none succeeds, such as one for each target."""
+        return 1
+
     @abstractmethod
-    def start(self, task: Task) -> S: ...
+    def start(self, model: Oracle, task: Task) -> S: ...
 
     @abstractmethod
     def step(self, model: Oracle, task: Task, state: S) -> Tensor:
-        """Advance `state` by one step, and say which rows have used up their budget."""
+        """Advance `state` by one step, and say which rows are done."""
+
+
+class MinimalAttack(IterativeAttack[S]):
+    """Looks for the least distance. Its result is the closest fooling point that it asked about."""
+
+
+class Cascade(Attack):
+    """Attacks in turn, each on the images that those before it didn't break."""
+
+    @abstractmethod
+    def stages(self) -> dict[str, IterativeAttack[Any]]: ...

@@ -1,7 +1,5 @@
 """Norms, steepest directions and projections, row by row."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -39,14 +37,21 @@ def project(pixels: Tensor, clean: Tensor, radius: Tensor, norm: Norm) -> Tensor
     return (clean + delta).clamp(0, 1)
 
 
-def draw(sample: Callable[..., Tensor], like: Tensor, seeds: Tensor) -> Tensor:
-    """`torch.rand` or `torch.randn` shaped as `like`, each row from its own seed."""
-    generators = (torch.Generator().manual_seed(seed) for seed in seeds.tolist())
-    return torch.stack([sample(like.shape[1:], generator=g) for g in generators]).to(like)
+def dual_length(gradient: Tensor, norm: Norm) -> Tensor:
+    """How much a linear function rises over the steepest unit step."""
+    return (gradient * steepest(gradient, norm)).flatten(1).sum(1)
 
 
-def uniform_in_ball(like: Tensor, seeds: Tensor, norm: Norm) -> Tensor:
-    if norm == "linf":
-        return 2 * draw(torch.rand, like, seeds) - 1
-    reach = draw(torch.rand, like[:, :1, :1, :1], seeds + 1) ** (1 / like[0].numel())
-    return reach * steepest(draw(torch.randn, like, seeds), norm)
+def farthest(clean: Tensor, norm: Norm) -> Tensor:
+    """The distance to the far corner of the pixel range."""
+    return length(torch.maximum(clean, 1 - clean), norm)
+
+
+def annealed(step: Tensor, steps: int, first: float, last: float) -> Tensor:
+    """From `first` to `last` along half a cosine."""
+    return last + (first - last) * (1 + torch.cos(torch.pi * step / steps)) / 2
+
+
+def choose(rows: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+    """`torch.where` with one condition for each image."""
+    return torch.where(per_row(rows), chosen, otherwise)

@@ -24,3 +24,30 @@ def log_odds(logits: Tensor, labels: Tensor) -> Tensor:
     same way. But cross-entropy's gradient rounds to zero on a confident model, and this doesn't.
     """
     return without(logits, labels).logsumexp(1) - logit_of(logits, labels)
+
+
+def lead(logits: Tensor, labels: Tensor) -> Tensor:
+    """How far the best other class is ahead of the label: the margin, negated."""
+    return without(logits, labels).amax(1) - logit_of(logits, labels)
+
+
+def target_lead(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    return logit_of(logits, targets) - logit_of(logits, labels)
+
+
+def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    """The difference of logits ratio. Its denominator needs four classes, or is left out."""
+    if logits.shape[1] < 4:
+        return target_lead(logits, labels, targets)
+    top = logits.topk(4).values
+    return target_lead(logits, labels, targets) / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
+
+
+def rivals(logits: Tensor, labels: Tensor, most: int) -> Tensor:
+    """Row × up to `most` other classes, the likeliest first."""
+    top = without(logits, labels).topk(min(most, logits.shape[1] - 1))
+    return torch.where(top.values.isfinite(), top.indices, top.indices[:, :1])  # not a masked one
+
+
+def rival_ranked(logits: Tensor, labels: Tensor, ranks: Tensor) -> Tensor:
+    return rivals(logits, labels, int(ranks.max()) + 1).gather(1, ranks[:, None])[:, 0]

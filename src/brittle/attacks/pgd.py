@@ -7,8 +7,9 @@ from pydantic import Field
 from torch import Tensor
 
 from brittle.attacks.base import IterativeAttack, Oracle, State, Task
-from brittle.attacks.geometry import per_row, project, steepest, uniform_in_ball
+from brittle.attacks.geometry import per_row, project, steepest
 from brittle.attacks.losses import cross_entropy, log_odds
+from brittle.attacks.randomness import uniform_in_ball
 
 
 class PGD(IterativeAttack[State]):
@@ -25,7 +26,7 @@ class PGD(IterativeAttack[State]):
     def passes(self) -> float:
         return 2 * self.steps
 
-    def start(self, task: Task) -> State:
+    def start(self, model: Oracle, task: Task) -> State:
         pixels = task.clean
         if self.random_start:
             offset = per_row(task.radius) * uniform_in_ball(pixels, task.seed, self.norm)
@@ -34,7 +35,7 @@ class PGD(IterativeAttack[State]):
 
     def step(self, model: Oracle, task: Task, state: State) -> Tensor:
         reply = model.gradient(state.pixels, log_odds if self.stable_loss else cross_entropy)
-        stride = per_row(task.radius * self.travel / self.steps)
+        stride = per_row(task.radius * (self.travel / self.steps))
         moved = state.pixels + stride * steepest(reply.gradient, self.norm)
         state.pixels = project(moved, task.clean, task.radius, self.norm)
         state.step = state.step + 1

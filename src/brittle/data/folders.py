@@ -42,7 +42,16 @@ def _images_under(folder: Path) -> Iterator[Path]:
         raise BrittleError(f"Can't list {error.filename}: {error.strerror}.")
 
     for parent, children, files in os.walk(folder, onerror=refuse, followlinks=True):
-        children[:] = [name for name in children if not name.startswith((".", "__MACOSX"))]
+        here = Path(parent)
+        if here != folder and "run.json" in files and "images.parquet" in files:
+            children.clear()  # a run folder: its figures are no class
+            continue
+        above = {path.resolve() for path in (here, *here.parents)}  # a link to these would loop
+        children[:] = [
+            name
+            for name in children
+            if not name.startswith((".", "__MACOSX")) and (here / name).resolve() not in above
+        ]
         for name in files:
             if not name.startswith(".") and Path(name).suffix.lower() in IMAGE_SUFFIXES:
                 yield Path(parent, name)

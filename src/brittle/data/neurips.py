@@ -38,7 +38,12 @@ def download_neurips() -> RemoteSource:
     cache = Path(os.environ.get("BRITTLE_CACHE") or platformdirs.user_cache_dir("brittle"))
     address = os.environ.get("BRITTLE_NEURIPS_URL", ADDRESS).rstrip("/") + "/"
     folder = cache / "neurips2017"
-    (folder / "images").mkdir(parents=True, exist_ok=True)
+    try:
+        (folder / "images").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BrittleError(
+            f"Can't make the cache {folder}: {error.strerror}. Set BRITTLE_CACHE to another folder."
+        ) from error
     remote = pooch.create(folder, address, registry=checksums())
     local = replace(open_sheet(_fetch(remote, "images.csv")), name="neurips2017")
     return RemoteSource(**vars(local), remote=remote)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from brittle.errors import BrittleError, some_of
+from brittle.errors import BrittleError
+from brittle.report import notes as run_notes
+from brittle.report import summary, trust
+from brittle.report.classes import class_rows, image_classes
 from brittle.report.comparisons import compare_models
 from brittle.report.curves import Curve, measured, worst_case
-from brittle.report.summary import summarise
 from brittle.store.manifest import Manifest, Note
 from brittle.store.run import RunStore
-
-FEW_IMAGES = 30
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Analysis:
     def curves(self) -> list[Curve]:
         return [*self.headlines, self.clean, *self.attacks]
 
+    @property
+    def doubts(self) -> dict[str, str]:
+        return trust.doubts(self.notes)
+
     def values(self, curve: Curve, metric: str) -> pd.DataFrame:
         return _select(self.summary, curve, metric)
 
@@ -39,7 +43,9 @@ class Analysis:
 
 def _select(table: pd.DataFrame, curve: Curve, metric: str) -> pd.DataFrame:
     return table[
-        (table.study == curve.study) & (table.norm == curve.norm) & (table.metric == metric)
+        (table.study == curve.about.study)
+        & (table.norm == curve.about.norm)
+        & (table.metric == metric)
     ]
 
 
@@ -49,27 +55,30 @@ def analyse(store: RunStore) -> Analysis:
         raise BrittleError(f"{store.name} has no run.json, so it is not a run folder.")
     images = [entry.image for entry in store.images()]
     records = _in_order(store.records().to_pandas(), manifest, images)
-    curves = {
-        key: measured(
-            entry, records[(records.study == entry.study) & (records.norm == entry.norm)], images
-        )
-        for key, entry in manifest.measurements.items()
-    }
-    notes = _notes(manifest, curves, records)
-    clean = curves.pop("clean")
-    if not clean.right or any(set(curve.right) - set(clean.right) for curve in curves.values()):
+    clean, *planned = (measured(entry, records, images) for entry in manifest.measurements.values())
+    attacks = [curve for curve in planned if curve.models]
+    if not clean.models or any(set(curve.models) - set(clean.models) for curve in attacks):
         raise BrittleError(f"{store.name} lacks clean results. Run its command again to get them.")
-    attacks = [curve for curve in curves.values() if curve.right]
     headlines = [
-        worst_case(clean, [curve for curve in attacks if curve.norm == norm])
-        for norm in dict.fromkeys(curve.norm for curve in attacks)
+        worst_case(clean, [curve for curve in attacks if curve.about.norm == norm])
+        for norm in dict.fromkeys(curve.about.norm for curve in attacks)
     ]
-    scored = [clean, *attacks, *headlines]
-    comparisons = compare_models(scored, can_rank=manifest.data.kind != "sample")
-    return Analysis(
-        manifest, images, records, clean, attacks, headlines,
-        summarise(scored, clean), comparisons, notes,
-    )  # fmt: skip
+
+    scored, rows = [clean, *attacks, *headlines], list[summary.Row]()
+    for curve in scored:
+        rows += [*summary.curve_rows(curve, clean), *summary.png_rows(curve, records)]
+        if curve.about.kind == "classwise":
+            rows += class_rows(curve, image_classes(records, store.class_names()))
+    values = summary.as_table(rows)
+
+    texts = [*run_notes.data_notes(manifest, len(images)), *run_notes.class_notes(values)]
+    notes = [*(Note(text=text) for text in texts), *manifest.data.notes]
+    for name, model in manifest.models.items():
+        notes += [*model.notes, *trust.record_warnings(name, records, attacks, headlines)]
+        notes += run_notes.model_notes(name, manifest, [clean, *planned], records)
+    notes.sort(key=lambda note: not note.check)
+    tests = compare_models(scored, trust.doubts(notes), can_rank=manifest.data.kind != "sample")
+    return Analysis(manifest, images, records, clean, attacks, headlines, values, tests, notes)
 
 
 def _in_order(records: pd.DataFrame, manifest: Manifest, images: list[str]) -> pd.DataFrame:
@@ -84,55 +93,3 @@ def _in_order(records: pd.DataFrame, manifest: Manifest, images: list[str]) -> p
     return records.sort_values(
         ["study", "norm", "model", "eps", "image"], key=rank, ignore_index=True
     )
-
-
-def _notes(manifest: Manifest, curves: dict[str, Curve], records: pd.DataFrame) -> list[Note]:
-    data = manifest.data
-    texts = []
-    count = max(
-        curve_images
-        for entry in manifest.measurements.values()
-        for curve_images in entry.images.values()
-    )
-    if data.kind == "sample":
-        texts.append(
-            f"This is the built-in sample, and {count} photographs are too few to rank models. "
-            "For real data, run: brittle compare MODEL MODEL --data neurips2017 --limit 100"
-        )
-    elif count < FEW_IMAGES:
-        texts.append(f"With so few images ({count}), only a very large difference can show.")
-    if not data.labelled:
-        texts.append(
-            "The images have no labels, so each model's clean prediction stands in. Accuracy here "
-            "is the share of images on which a model keeps its own answer."
-        )
-    if data.skipped:
-        texts.append(
-            f"Left out for every model as unreadable, {len(data.skipped)} in all: "
-            f"{some_of(list(data.skipped))}."
-        )
-    notes = [*(Note(text=text) for text in texts), *data.notes]
-
-    for name, model in manifest.models.items():
-        notes += model.notes
-        for key, curve in curves.items():
-            asked = manifest.measurements[key].images.get(name, 0)
-            if (done := len(curve.right.get(name, ()))) < asked:
-                text = (
-                    f"{curve.heading} is unfinished, and is scored on {done} of {asked} images. "
-                    "Run its command again to finish it."
-                )
-                notes.append(Note(text=text, model=name))
-        unjudged = records[(records.model == name) & records.correct.isna()]
-        for status, rows in unjudged.groupby("status"):
-            cause = (
-                "an attack left its radius or the pixel range"
-                if status == "invalid"
-                else "its logits or gradient were NaN"
-            )
-            text = (
-                f"On {rows.image.nunique()} of the images {cause}. Those results count as neither "
-                "robust nor fooled, and are left out of n."
-            )
-            notes.append(Note(text=text, model=name))
-    return notes

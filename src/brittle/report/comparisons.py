@@ -1,61 +1,79 @@
 """comparisons.csv: paired tests between models, on the images that they share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from brittle.report.curves import WORST_CASE, Curve
-from brittle.report.statistics import ALPHA, holm, paired_interval, sign_flip_p
+from brittle.report.curves import WORST_CASE, Curve, Scores
+from brittle.report.statistics import ALPHA, holm, median_interval, paired_interval, sign_flip_p
 
 UNDECIDED = "cannot tell"
 
 
-class Comparison(NamedTuple):
-    study: str
-    source: str
-    condition: str
-    norm: str
+class Test(NamedTuple):
     eps: float
     metric: str
-    model_a: str
-    model_b: str
     n: int
     difference: float  # a's value less b's
     low: float
     high: float
     p: float
+    lean: int  # positive if the test's evidence is for a
 
 
-def _curve_tests(curve: Curve) -> Iterator[Comparison]:
-    for a, b in combinations(curve.right, 2):
-        if curve.attacks[a] != curve.attacks[b]:
-            continue  # the one that met fewer attacks would look better for it
-        gaps = curve.right[a] - curve.right[b]
-        tests = [("accuracy", eps if curve.norm else np.nan, gaps[[eps]]) for eps in gaps.columns]
-        if curve.study == WORST_CASE:
-            tests.append(("mean_accuracy", np.nan, gaps))
-        for metric, eps, columns in tests:
-            totals = columns.dropna().sum(axis=1).to_numpy(dtype=np.int64)
-            if len(totals):
-                means = totals / columns.shape[1]
-                yield Comparison(
-                    curve.study, "", "", curve.norm, eps, metric, a, b,
-                    len(totals), means.mean(), *paired_interval(means), sign_flip_p(totals),
-                )  # fmt: skip
+def _accuracy_tests(curve: Curve, a: Scores, b: Scores) -> Iterator[Test]:
+    gaps = a.right - b.right
+    tests = [(eps if curve.about.norm else np.nan, "accuracy", gaps[[eps]]) for eps in gaps]
+    if curve.about.study == WORST_CASE:
+        tests.append((np.nan, "mean_accuracy", gaps))
+    for eps, metric, columns in tests:
+        totals = columns.dropna().sum(axis=1).to_numpy(dtype=np.int64)
+        if len(totals):
+            means = totals / columns.shape[1]
+            low, high = paired_interval(means)
+            yield Test(
+                eps, metric, len(means), means.mean(), low, high, sign_flip_p(totals), totals.sum()
+            )
 
 
-def compare_models(curves: Sequence[Curve], can_rank: bool) -> pd.DataFrame:
+def _distance_tests(a: Scores, b: Scores) -> Iterator[Test]:
+    """The sign test, on the images that both get right. It allows for infinite distances."""
+    if a.distance is None or b.distance is None:
+        return
+    both = pd.DataFrame({"a": a.distance, "b": b.distance}).query("a > 0 and b > 0")
+    gaps = (both.a - both.b).where(both.a != both.b, 0.0).to_numpy()
+    if len(gaps):
+        signs = np.sign(gaps).astype(np.int64)
+        with np.errstate(invalid="ignore"):
+            median = np.nan_to_num(np.median(gaps), nan=0, posinf=np.inf, neginf=-np.inf)
+        low, high = median_interval(gaps)
+        yield Test(
+            np.nan, "median_distance", len(gaps), median, low, high, sign_flip_p(signs), signs.sum()
+        )
+
+
+def compare_models(
+    curves: Sequence[Curve], doubts: Mapping[str, str], can_rank: bool
+) -> pd.DataFrame:
     """Holm's correction spans all the pairs and radii of one study and metric."""
-    tests = [test for curve in curves for test in _curve_tests(curve)]
-    table = pd.DataFrame(tests, columns=list(Comparison._fields))
+    rows = [
+        (curve.about.study, "", "", curve.about.norm, *test[:2], name_a, name_b, *test[2:])
+        for curve in curves
+        for (name_a, a), (name_b, b) in combinations(curve.models.items(), 2)
+        if a.studies == b.studies  # or the one that met fewer attacks would look better for it
+        for test in (*_accuracy_tests(curve, a, b), *_distance_tests(a, b))
+    ]
+    keys = ["study", "source", "condition", "norm", "eps", "metric", "model_a", "model_b"]
+    table = pd.DataFrame(rows, columns=[*keys, *Test._fields[2:]])
     table["p_adjusted"] = table.groupby(["study", "norm", "metric"])["p"].transform(holm)
     table["better"] = [
-        (test.model_a if test.difference > 0 else test.model_b)
+        (test.model_a if test.lean > 0 else test.model_b)
         if can_rank and test.p_adjusted < ALPHA
         else UNDECIDED
         for test in table.itertuples()
     ]
-    return table
+    table["warning"] = [doubts.get(t.better, "") if t.norm else "" for t in table.itertuples()]
+    return table.drop(columns="lean")

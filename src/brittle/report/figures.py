@@ -10,11 +10,12 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
-from brittle.radii import NORM_NAMES
+from brittle.radii import NORM_NAMES, format_radius
 from brittle.report.analysis import Analysis
 from brittle.report.curves import Curve
+from brittle.report.statistics import wilson
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, without their pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
@@ -73,10 +74,10 @@ def radius_axes(axes: Axes, norm: str) -> float:
 
 
 def accuracy_against_radius(analysis: Analysis, curve: Curve, axes: Axes) -> dict[str, Any]:
-    scale = radius_axes(axes, curve.norm)
+    scale = radius_axes(axes, curve.about.norm)
     clean = analysis.values(analysis.clean, "accuracy").fillna({"eps": 0.0})
     values, look, handles = analysis.values(curve, "accuracy"), looks(analysis.manifest.models), {}
-    for model in curve.right:
+    for model in curve.models:
         points = [t.loc[t.model == model, ["eps", "value", "low", "high"]] for t in (clean, values)]
         radius, value, low, high = np.concatenate(points).astype(float).T
         (handles[model],) = axes.plot(
@@ -91,4 +92,44 @@ def accuracy_against_radius(analysis: Analysis, curve: Curve, axes: Axes) -> dic
         axes.xaxis.set_minor_locator(NullLocator())
     ticks = ticks[:: 1 + len(ticks) // 10]
     axes.set_xticks([0, *ticks], ["clean", *(f"{tick:.3g}" for tick in ticks)])
+    return handles
+
+
+def whole_curve(analysis: Analysis, curve: Curve, axes: Axes) -> dict[str, Any]:
+    """Accuracy at every radius, from each image's least distance."""
+    scale = radius_axes(axes, curve.about.norm)
+    look, handles = looks(analysis.manifest.models), {}
+    known = {m: np.sort(d.dropna()) for m, d in curve.distances.items() if d.notna().any()}
+    found = [d for distances in known.values() for d in distances if 0 < d < np.inf] or [1 / scale]
+    radii = np.linspace(0, 1.05 * np.quantile(found, 0.98, method="higher"), 400)
+    for model, distances in known.items():
+        count = len(distances)
+        right = count - np.searchsorted(distances, radii, side="right")
+        low, high = 100 * np.array([wilson(k, count) for k in right]).T
+        style = look[model]._asdict()
+        (handles[model],) = axes.plot(
+            scale * radii, 100 * right / count, markevery=50, markersize=5, **style
+        )
+        axes.fill_between(scale * radii, low, high, color=look[model].color, alpha=0.14, lw=0)
+    axes.set_title("From each image's least distance", fontsize="medium")
+    return handles
+
+
+def ranked_classes(analysis: Analysis, curve: Curve, radius: float, axes: Axes) -> dict[str, Any]:
+    radius_axes(axes, curve.about.norm)
+    axes.set_xlabel("Classes, from each model's most robust to its least")
+    axes.set_title(f"At {format_radius(radius, curve.about.norm)}", fontsize="medium")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    values, look, handles = (
+        analysis.values(curve, "class_accuracy"),
+        looks(analysis.manifest.models),
+        {},
+    )
+    for model, rows in values[values.eps == radius].groupby("model", sort=False):
+        rows, rank = rows.sort_values(["value", "n"], ascending=False), np.arange(1, len(rows) + 1)
+        style = {"markevery": 1 + len(rows) // 20, "markersize": 5, **look[model]._asdict()}
+        (handles[model],) = axes.plot(rank, 100 * rows.value, **style)
+        axes.fill_between(
+            rank, 100 * rows.low, 100 * rows.high, color=look[model].color, alpha=0.14, lw=0
+        )
     return handles

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from brittle.radii import NORM_NAMES, format_radius
+from brittle.radii import NORM_NAMES, format_distance, format_radius
 from brittle.records import Example
 from brittle.report.analysis import Analysis
 from brittle.store.run import RunStore
@@ -57,7 +57,11 @@ def _exhibit(analysis: Analysis, example: Example, classes: list[str]) -> Exhibi
     )
     gain = 0.5 / max(float(np.abs(change).max()), 1e-12)
     title = analysis.manifest.measurements[f"{record.study}-{record.norm}"].title
-    size = format_radius(record.eps, record.norm) if record.eps else f"{record.distance:.3g}"
+    size = (
+        format_radius(record.eps, record.norm)
+        if record.eps
+        else format_distance(record.distance, record.norm)
+    )
     return Exhibit(
         image=record.image,
         attack=f"{title}, {NORM_NAMES[record.norm]} {size}",

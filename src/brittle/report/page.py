@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from brittle.radii import format_radius
-from brittle.report import tables
+from brittle.report import formats
 from brittle.report.analysis import Analysis
 from brittle.report.figures import looks, render
 from brittle.report.gallery import data_uri, gallery
@@ -17,18 +17,18 @@ from brittle.store.run import RunStore
 
 def write_report(analysis: Analysis, store: RunStore) -> None:
     write = store.files.write
-    write("summary.csv", tables.csv(analysis.summary).encode())
-    write("comparisons.csv", tables.csv(analysis.comparisons).encode())
+    write("summary.csv", formats.csv(analysis.summary).encode())
+    write("comparisons.csv", formats.csv(analysis.comparisons).encode())
     pictures = {}
     for section in sections(analysis):
         for table in section.tables:
-            write(f"tables/{table.name}.md", tables.markdown(table).encode())
-            write(f"tables/{table.name}.tex", tables.latex(table).encode())
-        if section.drawing:
-            figure = render(section.drawing)
-            pictures[section.key] = data_uri(figure.pop("svg"), "svg+xml")
+            write(f"tables/{table.name}.md", formats.markdown(table).encode())
+            write(f"tables/{table.name}.tex", formats.latex(table).encode())
+        for name, drawing in section.drawings.items():
+            figure = render(drawing)
+            pictures[name] = data_uri(figure.pop("svg"), "svg+xml")
             for kind, content in figure.items():
-                write(f"figures/{section.key}.{kind}", content)
+                write(f"figures/{name}.{kind}", content)
     page = _fill("report.html", analysis, pictures=pictures, gallery=gallery(analysis, store))
     write("report.html", page.encode())
 

@@ -1,13 +1,13 @@
 """summary.csv: every value with its interval."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from brittle.report.curves import WORST_CASE, Curve
-from brittle.report.statistics import wilson
+from brittle.report.curves import WORST_CASE, Curve, Scores
+from brittle.report.statistics import mean_interval, median_interval, wilson
 
 
 class Value(NamedTuple):
@@ -18,7 +18,23 @@ class Value(NamedTuple):
     n: int
 
 
-KEYS = ["study", "model", "source", "condition", "norm", "eps"]
+class Row(NamedTuple):
+    study: str
+    model: str
+    source: str
+    condition: str
+    norm: str
+    eps: float
+    measured: Value
+
+
+def as_table(rows: list[Row]) -> pd.DataFrame:
+    columns = [*Row._fields[:-1], *Value._fields]
+    return pd.DataFrame([(*row[:-1], *row.measured) for row in rows], columns=columns)
+
+
+def row(curve: Curve, model: str, value: Value, eps: float = np.nan, condition: str = "") -> Row:
+    return Row(curve.about.study, model, "", condition, curve.about.norm, eps, value)
 
 
 def share(metric: str, outcomes: pd.Series) -> Value:
@@ -29,25 +45,51 @@ def share(metric: str, outcomes: pd.Series) -> Value:
     return Value(metric, known.mean(), *wilson(known.sum(), len(known)), len(known))
 
 
-def count(metric: str, flags: pd.Series) -> Iterator[Value]:
-    if total := int(flags.sum()):
-        yield Value(metric, total, total, total, len(flags))
+def count(metric: str, flags: pd.Series) -> Value:
+    """A tally of this run, not an estimate: its interval is itself."""
+    total = int(flags.sum())
+    return Value(metric, total, total, total, len(flags))
 
 
-def curve_rows(curve: Curve, clean: Curve) -> Iterator[tuple[object, ...]]:
-    for model, right in curve.right.items():
-        keys = (curve.study, model, "", "", curve.norm)
-        for radius, verdicts in right.items():
+def curve_rows(curve: Curve, clean: Curve) -> Iterator[Row]:
+    for model, scores in curve.models.items():
+        was_right = clean.models[model].right[0.0].reindex(scores.right.index) == 1
+        for radius, verdicts in scores.right.items():
             values = [share("accuracy", verdicts), share("error", 1 - verdicts)]
             if curve is not clean:
-                was_right = clean.right[model][0.0].reindex(right.index) == 1
                 values.append(share("fooled", 1 - verdicts[was_right]))
-            values += count("failures", verdicts.isna())
-            yield from ((*keys, np.nan if curve is clean else radius, *v) for v in values)
-        if curve.study == WORST_CASE:
-            yield (*keys, np.nan, *share("mean_accuracy", right.mean(axis=1, skipna=False)))
+            if verdicts.isna().any():
+                values.append(count("failures", verdicts.isna()))
+            yield from (row(curve, model, v, np.nan if curve is clean else radius) for v in values)
+        if scores.distance is not None:
+            yield from (row(curve, model, value) for value in _distances(scores.distance))
+        if curve.about.study == WORST_CASE:
+            yield row(curve, model, share("mean_accuracy", scores.right.mean(axis=1, skipna=False)))
+            yield from _tallies(curve, model, scores)
 
 
-def summarise(curves: Sequence[Curve], clean: Curve) -> pd.DataFrame:
-    rows = [row for curve in curves for row in curve_rows(curve, clean)]
-    return pd.DataFrame(rows, columns=[*KEYS, *Value._fields])
+def _distances(distance: pd.Series) -> Iterator[Value]:
+    attacked, found = distance[distance > 0].to_numpy(), distance[distance < np.inf].to_numpy()
+    median = np.median(attacked) if len(attacked) else np.nan
+    yield Value("median_distance", median, *median_interval(attacked, floor=0), len(attacked))
+    mean = found.mean() if len(found) else np.nan
+    yield Value("mean_distance", mean, *mean_interval(found), len(found))
+    yield count("not_found", np.isinf(distance))
+
+
+def _tallies(curve: Curve, model: str, scores: Scores) -> Iterator[Row]:
+    for radius in scores.right:
+        broke = scores.breaks <= radius
+        alone = broke.sum(axis=1) == 1
+        for attack, its in broke.items():
+            yield row(curve, model, count("broken", its), radius, attack)
+            yield row(curve, model, count("broken_alone", its & alone), radius, attack)
+
+
+def png_rows(curve: Curve, records: pd.DataFrame) -> Iterator[Row]:
+    about = curve.about
+    rounded = records[
+        records.png_fooled.notna() & (records.study == about.study) & (records.norm == about.norm)
+    ]
+    for (model, eps), rows in rounded.groupby(["model", "eps"], dropna=False, sort=False):
+        yield row(curve, model, share("png_survival", rows.png_fooled.astype(float)), eps)

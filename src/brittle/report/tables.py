@@ -1,100 +1,139 @@
-"""The tables that people read, and their Markdown, LaTeX and CSV forms."""
+"""The tables that people read, made from the summary."""
 
-import re
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-import pandas as pd
+import numpy as np
 
-from brittle.radii import format_radius
+from brittle.radii import format_distance, format_radius
 from brittle.report.analysis import Analysis
 from brittle.report.curves import Curve
+from brittle.report.formats import BLANK, Cell, Table
+
+EXTREMES = 5  # classes shown from each end of a long ranking
 
 
-class Cell(NamedTuple):
-    value: str
-    detail: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.value} ({self.detail})" if self.detail else self.value
-
-
-BLANK = Cell("–")
+def _percent(row: Any, images: int | None = None) -> Cell:
+    """The cell gives its own n, unless that is `images`."""
+    if row is None or not row.n:
+        return BLANK if row is None else Cell("–", "n = 0")
+    count = f", n = {row.n}" if row.n != images else ""
+    return Cell(f"{100 * row.value:.1f}", f"{100 * row.low:.1f}–{100 * row.high:.1f}{count}")
 
 
-@dataclass(frozen=True)
-class Table:
-    name: str  # of its files
-    caption: str
-    columns: list[str]
-    rows: dict[str, list[Cell]]
-    corner: str = "Model"
+def _lookup(analysis: Analysis, curve: Curve, metric: str, *keys: str) -> dict[Any, Any]:
+    """A metric's rows by model and the given columns. An empty radius is 0."""
+    rows = analysis.values(curve, metric).fillna({"eps": 0.0}).itertuples()
+    return {(row.model, *(getattr(row, key) for key in keys)): row for row in rows}
 
 
-def percent(row: Any, images: int) -> Cell:
-    """`images` is the count that the row's other cells have, so that a smaller n shows."""
-    if not row.n:
-        return Cell("–", "n = 0")
-    fewer = f", n = {row.n}" if row.n != images else ""
-    return Cell(f"{100 * row.value:.1f}", f"{100 * row.low:.1f}–{100 * row.high:.1f}{fewer}")
+def _radii(curve: Curve) -> list[str]:
+    return [format_radius(radius, curve.about.norm) for radius in curve.radii]
 
 
-def accuracy_table(analysis: Analysis, curve: Curve) -> Table:
-    values = analysis.values(curve, "accuracy").fillna({"eps": 0.0})
-    found = {(row.model, row.eps): row for row in values.itertuples()}
+def accuracy(analysis: Analysis, curve: Curve) -> Table:
+    found = _lookup(analysis, curve, "accuracy", "eps")
     rows = {
         model: [
-            *(percent(found[model, r], len(right)) if r in right else BLANK for r in curve.radii),
-            Cell(str(len(right))),
+            *(_percent(found.get((model, radius)), len(scores.right)) for radius in curve.radii),
+            Cell(str(len(scores.right))),
         ]
-        for model, right in curve.right.items()
+        for model, scores in curve.models.items()
     }
-    columns = [format_radius(r, curve.norm) for r in curve.radii] if curve.norm else ["Accuracy"]
+    columns = _radii(curve) if curve.about.norm else ["Accuracy"]
     caption = f"{curve.heading}: accuracy in %, with 95% intervals"
-    return Table(curve.key, caption, [*columns, "Images"], rows)
+    return Table(curve.about.key, caption, [*columns, "Images"], rows)
 
 
-def _grid(table: Table) -> list[list[str]]:
-    body = [[name, *map(str, cells)] for name, cells in table.rows.items()]
-    return [[table.corner, *table.columns], *body]
+def distances(analysis: Analysis, curve: Curve) -> Table:
+    def cell(row: Any) -> Cell:
+        value, low, high = (
+            format_distance(v, curve.about.norm) for v in (row.value, row.low, row.high)
+        )
+        return Cell(value, f"{low}–{high}, n = {row.n}") if row.n else BLANK
 
-
-def markdown(table: Table) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", text)
-
-    header, *body = ([escape(text) for text in row] for row in _grid(table))
-    rule = [":--", *["--:"] * len(table.columns)]
-    lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
-    return "\n".join([escape(table.caption), "", *lines, ""])
-
-
-_LATEX = str.maketrans(
-    {
-        **{char: rf"\{char}" for char in "&%$#_{}"},
-        **{char: f"{{{char}}}" for char in "[*"},  # after a row's end, these would be its options
-        "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
-        "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}",
-        "–": "--", "∞": r"$\infty$", "×": r"$\times$",
+    metrics = ("median_distance", "mean_distance", "not_found")
+    median, mean, missed = (_lookup(analysis, curve, metric) for metric in metrics)
+    rows = {
+        key[0]: [cell(median[key]), cell(mean[key]), Cell(f"{missed[key].value:.0f}")]
+        for key in median
     }
-)  # fmt: skip
+    caption = (
+        f"{curve.heading}: least distance found. The median is over images right when clean; "
+        "the mean counts clean errors as 0, and leaves out images with no example"
+    )
+    return Table(f"{curve.about.key}-distances", caption, ["Median", "Mean", "No example"], rows)
 
 
-def latex(table: Table) -> str:
-    header, *body = (" & ".join(t.translate(_LATEX) for t in row) + r" \\" for row in _grid(table))
-    lines = [
-        r"% Needs \usepackage{booktabs}",
-        r"\begin{table}",
-        r"\centering",
-        rf"\caption{{{table.caption.translate(_LATEX)}}}",
-        rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
-        *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join([*lines, ""])
+def tallies(analysis: Analysis, curve: Curve) -> Table:
+    broken = _lookup(analysis, curve, "broken", "condition", "eps")
+    alone = _lookup(analysis, curve, "broken_alone", "condition", "eps")
+
+    def cell(model: str, attack: str, radius: float) -> Cell:
+        if (key := (model, attack, radius)) not in broken:
+            return BLANK
+        ran = any(
+            other.covers(radius) and attack in other.about.attacks and model in other.models
+            for other in analysis.attacks
+            if other.about.norm == curve.about.norm
+        )
+        only = f"{alone[key].value:.0f}" if alone[key].value else ""
+        return Cell(f"{broken[key].value:.0f}{'' if ran else '*'}", only)
+
+    rows = {
+        f"{model} · {attack}": [cell(model, attack, radius) for radius in curve.radii]
+        for model, scores in curve.models.items()
+        for attack in scores.breaks
+    }
+    caption = f"{curve.heading}: images that each attack broke (and that no other did)"
+    if any("*" in cell.value for cells in rows.values() for cell in cells):
+        caption += ". * It didn't run at this radius, so only its examples from others count"
+    return Table(
+        f"{curve.about.key}-attacks", caption, _radii(curve), rows, "Model · attack", "upright"
+    )
 
 
-def csv(frame: pd.DataFrame) -> str:
-    """A spreadsheet would run a name that starts like a formula, so such a name gets a quote."""
-    return str(frame.replace(r"^([=+\-@\t\r])", r"'\1", regex=True).to_csv(index=False))
+def png_survival(analysis: Analysis, curve: Curve) -> Table:
+    found = _lookup(analysis, curve, "png_survival", "eps")
+    radii, columns = curve.radii, _radii(curve)
+    if curve.about.kind == "distance":
+        radii, columns = [0.0], ["Still fooling"]
+    rows = {model: [_percent(found.get((model, r))) for r in radii] for model in curve.models}
+    caption = f"{curve.heading}: % of the exported examples that still succeed as 8-bit PNG"
+    return Table(f"{curve.about.key}-png", caption, columns, rows)
+
+
+def by_class(analysis: Analysis, curve: Curve, radius: float, name: str) -> Iterator[Table]:
+    models, at = list(curve.models), f"at {format_radius(radius, curve.about.norm)}"
+    found = _lookup(analysis, curve, "class_accuracy", "condition", "eps")
+    values = analysis.values(curve, "class_accuracy")
+    means = values[values.eps == radius].groupby("condition").value.mean()
+    ranked = {
+        f"{rank}. {title}": [_percent(found.get((model, title, radius))) for model in models]
+        for rank, title in enumerate(means.sort_values(ascending=False, kind="stable").index, 1)
+    }
+    caption = f"Classes from most to least robust {at}: accuracy in %"
+    long = len(ranked) > 2 * EXTREMES
+    if long:
+        ends = dict([*ranked.items()][:EXTREMES] + [*ranked.items()][-EXTREMES:])
+        yield Table(
+            f"{name}-extremes", f"{caption}, first and last", models, ends, "Class", "upright"
+        )
+    yield Table(
+        f"{name}-classes", caption, models, ranked, "Class", "folded" if long else "upright"
+    )
+
+    if len(models) > 1:
+        for metric, digits, caption in (
+            ("cosine_similarity", 3, f"Cosine similarity of the class accuracies {at}"),
+            ("classes_won", 0, f"Classes, of {len(ranked)}, where the row beats the column {at}"),
+        ):
+            pairs = _lookup(analysis, curve, metric, "condition", "eps")
+            rows = {a: [_number(pairs.get((a, b, radius)), digits) for b in models] for a in models}
+            yield Table(f"{name}-{metric}", caption, models, rows, layout="upright")
+
+
+def _number(row: Any, digits: int) -> Cell:
+    if row is None or np.isnan(row.value):
+        return BLANK
+    return Cell(f"{row.value:.{digits}f}", f"{row.low:.{digits}f}–{row.high:.{digits}f}")

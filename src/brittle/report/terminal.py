@@ -1,5 +1,7 @@
 """The results as text: the tables, then the verdict, where the eye ends up."""
 
+from itertools import chain
+
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
@@ -7,11 +9,11 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from brittle.report.analysis import Analysis
+from brittle.report.formats import Table
 from brittle.report.sections import sections
-from brittle.report.tables import Table
 from brittle.report.verdict import verdicts
 
-CELL_WIDTH = 22
+GAP = 3  # between columns
 
 
 def print_results(analysis: Analysis, console: Console) -> None:
@@ -25,20 +27,28 @@ def print_results(analysis: Analysis, console: Console) -> None:
             console.print(Padding(Text(line), (0, 0, 0, 2), expand=False))
         console.print()
     for note in analysis.notes:
-        console.print(Text.assemble(("Note: ", "yellow"), str(note)), soft_wrap=True)
+        label = ("Warning: ", "bold red") if note.check else ("Note: ", "yellow")
+        console.print(Text.assemble(label, str(note)), soft_wrap=True)
 
 
 def _print_table(table: Table, console: Console) -> None:
-    """On its side, a few models at a time, so that no interval is cut to fit the width."""
+    """A few columns at a time, so that no interval is cut to fit the width."""
+    if table.layout == "folded":
+        return
     console.print(Text(table.caption, "bold"), soft_wrap=True)
-    names = list(table.rows)
-    across = max(1, (console.width - 12) // CELL_WIDTH)
-    for start in range(0, len(names), across):
-        shown = names[start : start + across]
+    names, columns = list(table.rows), table.columns
+    cells = [[str(cell) for cell in row] for row in table.rows.values()]
+    if table.layout == "turned":
+        names, columns, cells = columns, names, [list(row) for row in zip(*cells, strict=True)]
+    widest = GAP + max(map(len, chain(*cells, ["0.1/255"])))
+    label = min(max(map(len, names), default=0), console.width // 3)
+    across = max(1, (console.width - label) // widest)
+    for start in range(0, len(columns), across):
+        shown = slice(start, start + across)
         grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        grid.add_column(no_wrap=True)
-        for name in shown:
-            grid.add_column(Text(name), justify="right", overflow="fold")
-        for index, column in enumerate(table.columns):
-            grid.add_row(Text(column), *(Text(str(table.rows[name][index])) for name in shown))
+        grid.add_column(overflow="fold", min_width=label)
+        for column in columns[shown]:
+            grid.add_column(Text(column), justify="right", overflow="fold")
+        for name, row in zip(names, cells, strict=True):
+            grid.add_row(*map(Text, [name, *row[shown]]))
         console.print(grid, "")

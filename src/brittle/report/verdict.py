@@ -1,10 +1,12 @@
 """The answer in plain words: which model breaks first, and how sure that is."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
-from brittle.radii import NORM_NAMES, format_radius
+from brittle.radii import NORM_NAMES, format_distance, format_radius
 from brittle.report.analysis import Analysis
 from brittle.report.comparisons import UNDECIDED
 from brittle.report.curves import Curve
@@ -18,84 +20,110 @@ class Verdict:
     pairs: list[str]
 
 
+class Yardstick(NamedTuple):
+    metric: str
+    basis: str
+    weakest: str
+    strongest: str
+    show: Callable[[float], str] = "{:.1%}".format
+    show_gap: Callable[[float], str] = lambda gap: f"{100 * gap:.1f}"
+    gap_unit: str = " points"
+
+
 def verdicts(analysis: Analysis) -> list[Verdict]:
-    """One for each norm, or one on clean accuracy if no attack ran."""
-    return [_verdict(analysis, curve) for curve in analysis.headlines or [analysis.clean]]
+    """One or two for each norm, or one on clean accuracy if no attack ran."""
+    curves = analysis.headlines or [analysis.clean]
+    return [_verdict(analysis, curve, stick) for curve in curves for stick in _yardsticks(curve)]
 
 
-def _verdict(analysis: Analysis, curve: Curve) -> Verdict:
-    attacked = curve is not analysis.clean
-    metric = "mean_accuracy" if attacked else "accuracy"
-    values = analysis.values(curve, metric).sort_values("value", kind="stable")
-    models = list(values.model)
-    tests = {
-        frozenset((t.model_a, t.model_b)): t for t in analysis.tests(curve, metric).itertuples()
-    }
-    beats = {
-        (test.better, loser)
-        for pair, test in tests.items()
-        if test.better != UNDECIDED
-        for loser in pair - {test.better}
-    }
+def _yardsticks(curve: Curve) -> Iterator[Yardstick]:
+    if not (norm := curve.about.norm):
+        basis = "Clean accuracy; no attack has run."
+        yield Yardstick("accuracy", basis, "is least accurate", "is most accurate")
+        return
+    low, high = (format_radius(curve.radii[end], norm) for end in (0, -1))
+    span = f"averaged over {len(curve.radii)} radii from {low} to" if low != high else "at"
+    name = NORM_NAMES[norm]
+    basis = f"Accuracy under the worst {name} attack on each image, {span} {high}."
+    yield Yardstick("mean_accuracy", basis, "breaks first", "holds longest")
+    if curve.distances:
+        basis = f"The median of the least {name} distance found, over the images right when clean."
+        show = partial(format_distance, norm=norm)
+        ends = (f"takes the {size} change to fool" for size in ("smallest", "largest"))
+        yield Yardstick("median_distance", basis, next(ends), next(ends), show, show, "")
 
+
+def _verdict(analysis: Analysis, curve: Curve, stick: Yardstick) -> Verdict:
+    values = analysis.values(curve, stick.metric)
+    values = values.sort_values("value", kind="stable", na_position="first")
+    models, doubts = list(values.model), analysis.doubts if curve.about.norm else {}
+    rows = analysis.tests(curve, stick.metric).itertuples()
+    tests = {frozenset((test.model_a, test.model_b)): test for test in rows}
+
+    def always(model: str, wins: bool) -> bool:
+        duels = [(tests.get(frozenset((model, m))), m) for m in models if m != model]
+        return all(test and test.better == (model if wins else other) for test, other in duels)
+
+    strongest = [model for model in models if always(model, wins=True)]
     if len(models) == 1:
-        headline = _alone(analysis, curve, models[0])
+        headline = _alone(analysis, curve, stick, next(values.itertuples()))
     else:
-        headline = _ranking(models, beats, attacked)
-    basis = "Clean accuracy; no attack has run."
-    if attacked:
-        low, high = (format_radius(curve.radii[end], curve.norm) for end in (0, -1))
-        span = f"averaged over {len(curve.radii)} radii from {low} to" if low != high else "at"
-        norm = NORM_NAMES[curve.norm]
-        basis = f"Accuracy under the worst {norm} attack on each image, {span} {high}."
-    standings = [(row.model, _figure(row)) for row in values.itertuples()]
+        weakest = next((m for m in models if always(m, wins=False)), "Cannot tell which model")
+        headline = " ".join(
+            [f"{weakest} {stick.weakest}.", *(f"{m} {stick.strongest}." for m in strongest)]
+        )
+    for leader in dict.fromkeys([*strongest, models[-1]]):
+        if leader in doubts:
+            headline += f" But don't trust {leader}'s result yet: {doubts[leader]}."
+
+    standings = [
+        (row.model, _figure(row, stick) + (" ⚠ see its warning" if row.model in doubts else ""))
+        for row in values.itertuples()
+    ]
     pairs = [
-        _pair(a, b, tests.get(frozenset((a, b))), curve, analysis.manifest.data.kind == "sample")
+        _pair(analysis, curve, stick, a, b, tests.get(frozenset((a, b))))
         for a, b in combinations(models, 2)
     ]
-    return Verdict(headline, basis, standings, pairs)
+    return Verdict(headline, stick.basis, standings, pairs)
 
 
-def _figure(row: Any) -> str:
+def _figure(row: Any, stick: Yardstick) -> str:
     if not row.n:
-        return "no verdict on any image"
-    return f"{row.value:.1%} (95% interval {row.low:.1%} to {row.high:.1%}, n = {row.n})"
+        return "no image to score"
+    value, low, high = map(stick.show, (row.value, row.low, row.high))
+    return f"{value} (95% interval {low} to {high}, n = {row.n})"
 
 
-def _alone(analysis: Analysis, curve: Curve, model: str) -> str:
-    clean = analysis.values(analysis.clean, "accuracy").set_index("model").value[model]
-    text = f"{model} is right on {clean:.1%} of clean images"
+def _alone(analysis: Analysis, curve: Curve, stick: Yardstick, row: Any) -> str:
+    norm = curve.about.norm
+    if stick.metric == "median_distance":
+        return f"{row.model}'s median {NORM_NAMES[norm]} distance is {stick.show(row.value)}."
+    clean = analysis.values(analysis.clean, "accuracy").set_index("model").value[row.model]
+    text = f"{row.model} is right on {clean:.1%} of clean images"
     known = analysis.values(curve, "accuracy").dropna(subset="value")
-    if curve is analysis.clean or known.empty:
+    if not norm or known.empty:
         return f"{text}."
     halved = known[known.value <= clean / 2]
-    row = halved.iloc[0] if len(halved) else known.iloc[-1]
-    return f"{text}, and on {row.value:.1%} at a radius of {format_radius(row.eps, curve.norm)}."
+    point = halved.iloc[0] if len(halved) else known.iloc[-1]
+    return f"{text}, and on {point.value:.1%} at a radius of {format_radius(point.eps, norm)}."
 
 
-def _ranking(models: list[str], beats: set[tuple[str, str]], attacked: bool) -> str:
-    first, last = (
-        ("breaks first", "holds longest") if attacked else ("is least accurate", "is most accurate")
-    )
-    weakest = [m for m in models if all((other, m) in beats for other in models if other != m)]
-    strongest = [m for m in models if all((m, other) in beats for other in models if other != m)]
-    text = f"{weakest[0]} {first}." if weakest else f"Cannot tell which model {first}."
-    return f"{text} {strongest[0]} {last}." if strongest else text
-
-
-def _pair(a: str, b: str, test: Any, curve: Curve, sample: bool) -> str:
+def _pair(analysis: Analysis, curve: Curve, stick: Yardstick, a: str, b: str, test: Any) -> str:
     if test is None:
-        alike = curve.attacks[a] == curve.attacks[b]
-        reason = "they share no judged image" if alike else "they didn't meet the same attacks"
+        alike = curve.models[a].studies == curve.models[b].studies
+        reason = "they share no image to score" if alike else "they didn't meet the same attacks"
         return f"{a} against {b}: cannot tell, since {reason}."
-    if sample:
+    if analysis.manifest.data.kind == "sample":
         return f"{a} against {b}: cannot tell from the built-in sample."
-    sign = 1 if test.difference >= 0 else -1
+    b_leads = test.better == test.model_b or (test.better == UNDECIDED and test.difference < 0)
+    sign = -1 if b_leads else 1
     ahead, behind = (test.model_a, test.model_b)[::sign]
-    low, high = sorted((100 * sign * test.low, 100 * sign * test.high))
+    low, high = map(stick.show_gap, sorted((sign * test.low + 0.0, sign * test.high + 0.0)))
     p = "p < 0.001" if test.p_adjusted < 0.001 else f"p = {test.p_adjusted:.2g}"
-    detail = f"{low:.1f} to {high:.1f}; corrected {p}, n = {test.n}"
-    gap = f"{100 * abs(test.difference):.1f} points ({detail})"
+    detail = f"{low} to {high}; corrected {p}, n = {test.n}"
+    gap = f"{stick.show_gap(abs(test.difference))}{stick.gap_unit} ({detail})"
     if test.better == UNDECIDED:
         return f"{ahead} against {behind}: cannot tell. A gap of {gap} could be chance."
-    return f"{ahead} is ahead of {behind} by {gap}."
+    return (
+        f"{ahead} is ahead of {behind} by {gap}{', but see its warning' if test.warning else ''}."
+    )

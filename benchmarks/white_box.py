@@ -1,0 +1,100 @@
+"""DeepFool, DDN, C&W and AutoAttack on a CPU, each beside its peers and with its strength."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import foolbox
+import numpy as np
+import pyautoattack
+import torch
+from digits import RADII, robust_digits
+from harness import RESNET_18, arguments, model_and_images, timed, wrong
+from torch import Tensor, nn
+
+from brittle import compare
+
+Work = tuple[nn.Module, Tensor, Tensor]
+Peer = Callable[[nn.Module, Tensor, Tensor], Tensor]
+
+
+def adv_lib(name: str, **settings: Any) -> Peer:
+    sys.modules.setdefault("visdom", ModuleType("visdom"))  # imported for plots that we never draw
+    from adv_lib import attacks
+
+    return lambda *work: getattr(attacks, name)(*work, **settings)
+
+
+def with_foolbox(attack: foolbox.Attack) -> Peer:
+    def run(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        wrapped = foolbox.PyTorchModel(model, (0, 1), device="cpu")
+        return attack(wrapped, images, labels, epsilons=None)[0]
+
+    return run
+
+
+def with_pyautoattack(radius: float) -> Peer:
+    def run(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        attack = pyautoattack.AutoAttack(model, eps=radius, seed=0)
+        return attack.run_standard_evaluation(images, labels)[0]
+
+    return run
+
+
+def race(title: str, work: Work, study: str, peers: dict[str, Peer], **settings: Any) -> None:
+    model, images, labels = work
+    results, ours = timed(
+        lambda: compare(model, (images, labels), study, device="cpu", progress=False, **settings)
+    )
+    metric = "accuracy" if study == "autoattack" else "median_distance"
+    summary = results.summary
+    strength = summary[(summary.study == study) & (summary.metric == metric)].value.item()
+    print(
+        f"{title}, {len(images)} images\n  {'brittle':<13}{ours:7.1f} s   {metric} {strength:.4f}"
+    )
+    for name, peer in peers.items():
+        examples, theirs = timed(lambda peer=peer: peer(*work).detach())
+        fooled = wrong(model, examples, labels)
+        distances = (examples - images).flatten(1).norm(dim=1).where(fooled, torch.inf)
+        median = np.median(distances[~wrong(*work)])
+        strength = 1 - fooled.float().mean() if metric == "accuracy" else median
+        print(
+            f"  {name:<13}{theirs:7.1f} s   {metric} {strength:.4f}   {theirs / ours:.2f}×",
+            flush=True,
+        )
+
+
+def deepfool(data: str) -> None:
+    peers = {"foolbox": with_foolbox(foolbox.attacks.L2DeepFoolAttack())}
+    race("DeepFool, ResNet-18", model_and_images(RESNET_18, data, 10), "deepfool", peers)
+
+
+def ddn(data: str) -> None:
+    peers = {"adv-lib": adv_lib("ddn", steps=100, levels=None)}
+    race("DDN, ResNet-18", model_and_images(RESNET_18, data, 10), "ddn", peers)
+
+
+def cw(_: str) -> None:
+    """Both peers run the original algorithm; Brittle runs it, and then its own default."""
+    work, rounds, steps = robust_digits(200), 9, 1000
+    peers = {
+        "foolbox": with_foolbox(foolbox.attacks.L2CarliniWagnerAttack(rounds, steps)),
+        "adv-lib": adv_lib("carlini_wagner_l2", binary_search_steps=rounds, max_iterations=steps),
+    }
+    race("C&W, digits", work, "cw", peers)
+
+
+def autoattack(data: str) -> None:
+    for title, work, radius in (
+        ("AutoAttack at 4/255, ResNet-18", model_and_images(RESNET_18, data, 10), 4 / 255),
+        ("AutoAttack at 0.15, digits", robust_digits(200), RADII["linf"]),
+    ):
+        race(title, work, "autoattack", {"pyautoattack": with_pyautoattack(radius)}, eps=radius)
+
+
+if __name__ == "__main__":
+    races = {function.__name__: function for function in (deepfool, ddn, cw, autoattack)}
+    given = arguments(__doc__, list(races))
+    for key in given.only:
+        races[key](given.data)

@@ -1,0 +1,114 @@
+"""Auto-PGD, from Croce and Hein, "Reliable Evaluation of Adversarial Robustness", 2020."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from brittle.attacks.base import IterativeAttack, Oracle, State, Task
+from brittle.attacks.geometry import TINY, choose, length, per_row, project, steepest
+from brittle.attacks.losses import log_odds, rival_ranked, targeted_dlr
+from brittle.attacks.randomness import draw
+
+
+@dataclass
+class APGDState(State):
+    previous: Tensor
+    target: Tensor
+    stride: Tensor
+    loss: Tensor
+    rises: Tensor  # steps since the last checkpoint that raised the loss
+    best: Tensor
+    best_loss: Tensor
+    best_gradient: Tensor
+    checked_loss: Tensor  # the best loss at the last checkpoint
+    halved: Tensor  # at the last checkpoint
+
+
+@cache
+def checkpoint_gaps(steps: int, device: torch.device) -> Tensor:
+    """For each step, how many have passed since the checkpoint before; 0 if it isn't one."""
+    gap, shrink, least = (max(int(share * steps), 1) for share in (0.22, 0.03, 0.06))
+    gaps, step = torch.zeros(steps + 1, dtype=torch.long), gap
+    while step <= steps:
+        gaps[step] = gap
+        gap = max(gap - shrink, least)
+        step += gap
+    return gaps.to(device)
+
+
+class APGD(IterativeAttack[APGDState]):
+    """PGD with momentum, which halves its step and returns to its best point when it stalls."""
+
+    title = "APGD"
+
+    steps: int
+    targets: int = 0  # none: maximise cross-entropy
+
+    def passes(self) -> float:
+        return 2 * self.steps * max(self.targets, 1)
+
+    def attempts(self, classes: int) -> int:
+        return min(self.targets, classes - 1) or 1
+
+    def start(self, model: Oracle, task: Task) -> APGDState:
+        target = task.label
+        if self.targets:
+            target = rival_ranked(model.ask(task.clean).logits, task.label, task.attempt)
+        if self.norm == "linf":
+            noise = 2 * draw(torch.rand, task.clean, task.seed) - 1
+        else:
+            noise = draw(torch.randn, task.clean, task.seed)
+        scale = per_row(task.radius / length(noise, self.norm).clamp_min(TINY))
+        pixels = project(task.clean + scale * noise, task.clean, task.radius, self.norm)
+        lowest = torch.full_like(task.radius, -torch.inf)
+        return APGDState(
+            pixels=pixels,
+            step=torch.zeros_like(task.label),
+            previous=pixels,
+            target=target,
+            stride=2 * task.radius,
+            loss=-lowest,
+            rises=torch.zeros_like(task.label),
+            best=pixels,
+            best_loss=lowest,
+            best_gradient=torch.zeros_like(pixels),
+            checked_loss=lowest,
+            halved=torch.ones_like(task.label, dtype=torch.bool),
+        )
+
+    def step(self, model: Oracle, task: Task, state: APGDState) -> Tensor:
+        objective = partial(targeted_dlr, targets=state.target) if self.targets else log_odds
+        _, loss, gradient = model.gradient(state.pixels, objective)
+        state.rises, state.loss = state.rises + (loss > state.loss), loss
+        better = loss > state.best_loss
+        state.best = choose(better, state.pixels, state.best)
+        state.best_gradient = choose(better, gradient, state.best_gradient)
+        state.best_loss = torch.where(better, loss, state.best_loss)
+
+        here, gap = state.pixels, checkpoint_gaps(self.steps, loss.device)[state.step]
+        if gap.any():
+            halve = _checkpoint(state, gap)
+            here = choose(halve, state.best, here)
+            gradient = choose(halve, state.best_gradient, gradient)
+
+        inside = partial(project, clean=task.clean, radius=task.radius, norm=self.norm)
+        plain = inside(here + per_row(state.stride) * steepest(gradient, self.norm))
+        mixed = here + 0.75 * (plain - here) + 0.25 * (here - state.previous)
+        state.previous, state.pixels = here, choose(state.step == 0, plain, inside(mixed))
+        state.step = state.step + 1
+        return state.step >= self.steps
+
+
+def _checkpoint(state: APGDState, gap: Tensor) -> Tensor:
+    """Halve the stride of the rows that are at a checkpoint and have stalled, and return them."""
+    due = gap > 0
+    oscillating = state.rises <= 0.75 * gap
+    stuck = ~state.halved & (state.best_loss <= state.checked_loss)
+    halve = due & (oscillating | stuck)
+    state.stride = torch.where(halve, state.stride / 2, state.stride)
+    state.halved = torch.where(due, halve, state.halved)
+    state.checked_loss = torch.where(due, state.best_loss, state.checked_loss)
+    state.rises = state.rises * ~due
+    return halve

@@ -1,0 +1,123 @@
+"""Carlini and Wagner, "Towards Evaluating the Robustness of Neural Networks", 2017."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from brittle.attacks.base import L2_ONLY, MinimalAttack, Oracle, State, Task
+from brittle.attacks.geometry import annealed, choose, length, per_row
+from brittle.attacks.losses import lead
+
+BETA_1, BETA_2 = 0.9, 0.999
+
+
+@dataclass
+class CWState(State):
+    w: Tensor  # pixels = (tanh w + 1) / 2
+    momentum: Tensor
+    variance: Tensor
+    checked_loss: Tensor
+    succeeded: Tensor  # in this round
+    round: Tensor
+    c: Tensor
+    low: Tensor
+    high: Tensor
+
+
+class CarliniWagner(MinimalAttack[CWState]):
+    """Minimises squared distance + c × margin with Adam, and bisects for the least c that works."""
+
+    title = "C&W"
+    radii = L2_ONLY
+    paper: ClassVar[dict[str, Any]] = {
+        "rounds": 9,
+        "steps": 10_000,
+        "first_c": 1e-3,
+        "anneal": False,
+    }
+
+    rounds: int = Field(5, gt=0, description="values of c to try; the paper's is 9")
+    steps: int = Field(100, gt=0, description="the most Adam steps a round; the paper's is 10000")
+    rate: float = Field(0.01, gt=0, description="Adam's learning rate")
+    first_c: float = Field(
+        0, ge=0, description="c in the first round; 0 estimates it for each image"
+    )
+    anneal: bool = Field(True, description="let the rate fall, rather than end a stalled round")
+
+    def passes(self) -> float:
+        return 2 * self.rounds * self.steps
+
+    def start(self, model: Oracle, task: Task) -> CWState:
+        w, zero = _to_w(task.clean), torch.zeros_like(task.radius)
+        return CWState(
+            pixels=_to_pixels(w),
+            step=torch.zeros_like(task.label),
+            w=w,
+            momentum=torch.zeros_like(w),
+            variance=torch.zeros_like(w),
+            checked_loss=zero + torch.inf,
+            succeeded=zero.bool(),
+            round=torch.zeros_like(task.label),
+            c=zero + (self.first_c or _estimate_c(model, task)),
+            low=zero,
+            high=zero + torch.inf,
+        )
+
+    def step(self, model: Oracle, task: Task, state: CWState) -> Tensor:
+        fooled, gap, gradient = model.gradient(state.pixels, lead)
+        state.succeeded = state.succeeded | fooled
+        delta = state.pixels - task.clean
+        weight = state.c * ~fooled  # the margin counts only while it is positive
+        over = state.step + 1 >= self.steps
+        if not self.anneal and (due := state.step % math.ceil(self.steps / 10) == 0).any():
+            loss = delta.flatten(1).square().sum(1) - weight * gap
+            over |= due & (loss > 0.9999 * state.checked_loss)
+            state.checked_loss = torch.where(due, loss, state.checked_loss)
+
+        by_pixels = 2 * delta - per_row(weight) * gradient
+        self._adam(state, by_pixels * 2 * state.pixels * (1 - state.pixels))
+        if over.any():
+            self._next_round(task, state, over)
+        state.pixels = _to_pixels(state.w)
+        return state.round >= self.rounds
+
+    def _adam(self, state: CWState, gradient: Tensor) -> None:
+        rate = annealed(state.step, self.steps, self.rate, 0) if self.anneal else self.rate
+        state.step = state.step + 1
+        state.momentum = state.momentum.lerp(gradient, 1 - BETA_1)
+        state.variance = state.variance.lerp(gradient.square(), 1 - BETA_2)
+        spread = (state.variance / per_row(1 - BETA_2**state.step)).sqrt() + 1e-8
+        state.w = state.w - per_row(rate / (1 - BETA_1**state.step)) * state.momentum / spread
+
+    def _next_round(self, task: Task, state: CWState, over: Tensor) -> None:
+        state.high = torch.where(over & state.succeeded, state.c, state.high)
+        state.low = torch.where(over & ~state.succeeded, state.c, state.low)
+        state.round = state.round + over
+        c = torch.where(state.high.isinf(), 10 * state.c, (state.low + state.high) / 2)
+        if self.rounds >= 10:  # end on a c that is known to work
+            c = torch.where(state.round == self.rounds - 1, state.high.clamp_max(1e10), c)
+        state.c = torch.where(over, c, state.c)
+        state.w = choose(over, _to_w(task.clean), state.w)
+        state.momentum = choose(~over, state.momentum, 0)
+        state.variance = choose(~over, state.variance, 0)
+        state.checked_loss = state.checked_loss.masked_fill(over, torch.inf)
+        state.succeeded = state.succeeded & ~over
+        state.step = state.step * ~over
+
+
+def _estimate_c(model: Oracle, task: Task) -> Tensor:
+    """Twice the least c that would reach the boundary, if the model were linear."""
+    _, gap, gradient = model.gradient(task.clean, lead)
+    return (4 * gap.abs() / length(gradient, "l2") ** 2).nan_to_num(1, posinf=1).clamp(1e-12, 1e10)
+
+
+def _to_w(pixels: Tensor) -> Tensor:
+    return torch.atanh(0.999999 * (2 * pixels - 1))
+
+
+def _to_pixels(w: Tensor) -> Tensor:
+    return torch.sigmoid(2 * w)  # the same as (tanh w + 1) / 2

@@ -1,0 +1,52 @@
+"""Moosavi-Dezfooli, Fawzi and Frossard, "DeepFool", 2016."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from brittle.attacks.base import L2_ONLY, MinimalAttack, Oracle, State, Task
+from brittle.attacks.geometry import TINY, per_row, steepest
+from brittle.attacks.losses import logit_of, rivals
+
+
+@dataclass
+class DeepFoolState(State):
+    rivals: Tensor
+    total: Tensor
+
+
+class DeepFool(MinimalAttack[DeepFoolState]):
+    """Steps to the nearest boundary of the linearised model, until it is crossed."""
+
+    title = "DeepFool"
+    radii = L2_ONLY
+    paper: ClassVar[dict[str, Any]] = {}
+
+    steps: int = Field(50, gt=0, description="the most steps")
+    classes: int = Field(10, gt=1, description="how many of the top clean classes to consider")
+    overshoot: float = Field(0.02, ge=0, description="how far past the boundary to aim")
+
+    def passes(self) -> float:
+        return 4 * self.classes  # few images take more than four steps
+
+    def start(self, model: Oracle, task: Task) -> DeepFoolState:
+        others = rivals(model.ask(task.clean).logits, task.label, self.classes - 1)
+        return DeepFoolState(
+            task.clean, torch.zeros_like(task.label), others, total=torch.zeros_like(task.clean)
+        )
+
+    def step(self, model: Oracle, task: Task, state: DeepFoolState) -> Tensor:
+        def leads(logits: Tensor, labels: Tensor) -> Tensor:
+            return logits.gather(1, state.rivals) - logit_of(logits, labels)[:, None]
+
+        fooled, gaps, gradients = model.gradients(state.pixels, leads)
+        slopes = gradients.flatten(2).square().sum(2).sqrt()
+        distance, nearest = (gaps.abs() / slopes.clamp_min(TINY)).clamp_max(1e9).min(1)
+        direction = steepest(gradients[torch.arange(len(nearest)), nearest], "l2")
+        state.total = state.total + per_row(distance + 1e-4) * direction
+        state.pixels = (task.clean + (1 + self.overshoot) * state.total).clamp(0, 1)
+        state.step = state.step + 1
+        return fooled | (state.step > self.steps)

@@ -1,0 +1,83 @@
+"""The Fast Adaptive Boundary attack: Croce and Hein, "Minimally Distorted Adversarial Examples"."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from brittle.attacks.base import MinimalAttack, Oracle, State, Task
+from brittle.attacks.geometry import TINY, choose, length, per_row
+from brittle.attacks.losses import rival_ranked, target_lead
+from brittle.radii import Norm
+
+OVERSHOOT, MOST_BIAS, BACK_STEP = 1.05, 0.1, 0.9
+NEWTON_STEPS = 30
+
+
+@dataclass
+class FABState(State):
+    target: Tensor
+
+
+class TargetedFAB(MinimalAttack[FABState]):
+    """Projects on the linearised boundary with one class, with a pull towards the clean image."""
+
+    title = "FAB-T"
+
+    steps: int
+    targets: int
+
+    def passes(self) -> float:
+        return 3 * self.steps * self.targets
+
+    def attempts(self, classes: int) -> int:
+        return min(self.targets, classes - 1)
+
+    def start(self, model: Oracle, task: Task) -> FABState:
+        target = rival_ranked(model.ask(task.clean).logits, task.label, task.attempt)
+        return FABState(task.clean, torch.zeros_like(task.label), target)
+
+    def step(self, model: Oracle, task: Task, state: FABState) -> Tensor:
+        here, clean = state.pixels, task.clean
+        _, gap, normal = model.gradient(here, partial(target_lead, targets=state.target))
+        gap_at_clean = gap + (normal * (clean - here)).flatten(1).sum(1)
+        moves = move_to_plane(
+            torch.cat([here, clean]),
+            normal.repeat(2, 1, 1, 1),
+            torch.cat([gap, gap_at_clean]),
+            self.norm,
+        )
+        near, far = length(moves, self.norm).clamp_min(1e-8).chunk(2)
+        bias = per_row((near / (near + far)).clamp_max(MOST_BIAS))
+        from_here, from_clean = (OVERSHOOT * moves).chunk(2)
+        moved = (here + from_here).lerp(clean + from_clean, bias).clamp(0, 1)
+        state.pixels = choose(model.ask(moved).fooled, clean.lerp(moved, BACK_STEP), moved)
+        state.step = state.step + 1
+        return state.step >= self.steps
+
+
+def move_to_plane(points: Tensor, normal: Tensor, gap: Tensor, norm: Norm) -> Tensor:
+    """The shortest move within [0, 1] for which gap + normal · move = 0, or the nearest miss.
+
+    Each pixel moves at its own speed until it meets the edge of the range. The gap closed by then
+    is concave and piecewise linear in time, so Newton's method climbs to it in a few steps, and
+    no sort of the pixels is needed.
+    """
+    scale = length(normal, "linf").clamp_min(TINY)
+    pull = (normal * per_row(-gap.sign() / scale)).flatten(1)
+    needed, weight = gap.abs() / scale, pull.abs()
+    speed = weight.sign() if norm == "linf" else weight
+    room = torch.where(pull > 0, 1 - points.flatten(1), points.flatten(1))
+    rate = weight * speed
+
+    time, travel = torch.zeros_like(gap), torch.zeros_like(room)
+    for _ in range(NEWTON_STEPS):
+        short = needed - (weight * travel).sum(1)
+        slope = (rate * (travel < room)).sum(1)
+        unfinished = (short > 1e-5 * needed) & (slope > 0)
+        if not unfinished.any():
+            break
+        time = (time + torch.where(unfinished, short / slope, 0)).clamp_max(1e30)
+        travel = torch.minimum(time[:, None] * speed, room)
+    return (pull.sign() * travel).view_as(points)

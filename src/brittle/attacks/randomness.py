@@ -1,0 +1,42 @@
+"""Random numbers that depend on a row's own seed and on nothing else in its batch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from brittle.attacks.geometry import steepest
+from brittle.radii import Norm
+
+
+def draw(sample: Callable[..., Tensor], like: Tensor, seeds: Tensor) -> Tensor:
+    """`torch.rand` or `torch.randn` shaped as `like`, each row from its own seed."""
+    generators = (torch.Generator().manual_seed(seed) for seed in seeds.tolist())
+    return torch.stack([sample(like.shape[1:], generator=g) for g in generators]).to(like)
+
+
+def uniform_in_ball(like: Tensor, seeds: Tensor, norm: Norm) -> Tensor:
+    if norm == "linf":
+        return 2 * draw(torch.rand, like, seeds) - 1
+    reach = draw(torch.rand, like[:, :1, :1, :1], seeds + 1) ** (1 / like[0].numel())
+    return reach * steepest(draw(torch.randn, like, seeds), norm)
+
+
+def uniforms(seeds: Tensor, step: Tensor, count: int) -> Tensor:
+    """Row × count numbers in [0, 1), new at each step, with no generator to keep for each row.
+
+    They are the top 24 bits of the SplitMix64 stream that starts at the row's seed.
+    """
+    position = step[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
+    mixed = seeds[:, None] + position * _signed(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ _shift_right(mixed, 30)) * _signed(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ _shift_right(mixed, 27)) * _signed(0x94D049BB133111EB)
+    return _shift_right(mixed, 40).div(2**24)
+
+
+def _signed(constant: int) -> int:
+    return constant - 2**64
+
+
+def _shift_right(values: Tensor, bits: int) -> Tensor:
+    return (values >> bits) & (2 ** (64 - bits) - 1)

@@ -1,0 +1,160 @@
+"""Andriushchenko et al., "Square Attack: a Query-Efficient Black-Box Adversarial Attack", 2020."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from brittle.attacks.base import BENCHMARK_RADII, IterativeAttack, Oracle, State, Task
+from brittle.attacks.geometry import TINY, choose, length, per_row, project, steepest
+from brittle.attacks.losses import lead
+from brittle.attacks.randomness import draw, uniforms
+
+HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the window's area, by step
+
+
+@dataclass
+class SquareState(State):
+    lead: Tensor
+
+
+class Window(NamedTuple):
+    rows: Tensor  # each pixel's place in the window, which may be outside it
+    columns: Tensor
+    mask: Tensor
+
+
+class Square(IterativeAttack[SquareState]):
+    """Random search that changes one square at a time. It needs scores, and no gradient."""
+
+    title = "Square"
+    radii = BENCHMARK_RADII
+    uses_gradients = False
+
+    queries: int = Field(5000, gt=0, description="proposals at each radius")
+    area: float = Field(
+        default=0.8, gt=0, le=1, description="the first window's share of the image"
+    )
+
+    def passes(self) -> float:
+        return self.queries
+
+    def start(self, model: Oracle, task: Task) -> SquareState:
+        clean = task.clean
+        if self.norm == "linf":
+            direction = _signs(draw(torch.rand, clean[:, :, :1], task.seed))  # vertical stripes
+        else:
+            direction = steepest(_tiles(clean, task.seed), "l2")
+        pixels = project(clean + per_row(task.radius) * direction, clean, task.radius, self.norm)
+        first = lead(model.ask(pixels).logits, task.label)
+        return SquareState(pixels, torch.zeros_like(task.label), first)
+
+    def step(self, model: Oracle, task: Task, state: SquareState) -> Tensor:
+        _, channels, height, width = task.clean.shape
+        halvings, sides = _schedule(self.area, height, width, self.norm, task.clean.device)
+        stage = torch.bucketize(state.step, halvings)
+        chance = uniforms(task.seed, state.step, 5 + channels)
+        window = _window(sides[stage], chance[:, :2], height, width)
+        signs = _signs(chance[:, 5:, None, None])
+
+        if self.norm == "linf":
+            corner = (task.clean + per_row(task.radius) * signs).clamp(0, 1)
+            proposal = torch.where(window.mask, corner, state.pixels)
+        else:
+            patterns = _patterns(self.area, height, width, task.clean.device)
+            bump = signs * _place(patterns, stage, window, transposed=chance[:, 4] < 0.5)
+            donor = _window(sides[stage], chance[:, 2:4], height, width)
+            proposal = _move_mass(task, state.pixels - task.clean, bump, window.mask, donor.mask)
+
+        score = lead(model.ask(proposal).logits, task.label)
+        better = score > state.lead
+        state.pixels = choose(better, proposal, state.pixels)
+        state.lead = torch.where(better, score, state.lead)
+        state.step = state.step + 1
+        return state.step >= self.queries
+
+
+def _signs(chance: Tensor) -> Tensor:
+    return torch.where(chance < 0.5, -1.0, 1.0)
+
+
+@cache
+def _schedule(
+    area: float, height: int, width: int, norm: str, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The steps after which the window shrinks, and its side in each stage."""
+    sides = [round((area / 2**k * height * width) ** 0.5) for k in range(len(HALVINGS) + 1)]
+    sides = [max(side, 1) if norm == "linf" else max(side, 3) | 1 for side in sides]
+    fitting = torch.tensor(sides, device=device).clamp_max(min(height, width))
+    return torch.tensor(HALVINGS, device=device), fitting
+
+
+def _window(side: Tensor, chance: Tensor, height: int, width: int) -> Window:
+    side = side[:, None]
+    rows = torch.arange(height, device=side.device) - (chance[:, :1] * (height + 1 - side)).long()
+    columns = torch.arange(width, device=side.device) - (chance[:, 1:] * (width + 1 - side)).long()
+    in_rows, in_columns = (rows >= 0) & (rows < side), (columns >= 0) & (columns < side)
+    return Window(rows, columns, in_rows[:, None, :, None] & in_columns[:, None, None, :])
+
+
+def _move_mass(task: Task, delta: Tensor, bump: Tensor, window: Tensor, donor: Tensor) -> Tensor:
+    """The L2 proposal: refill `window` with its own mass, the donor's, and any that is unused."""
+
+    def mass(values: Tensor) -> Tensor:
+        return values.square().sum((2, 3), keepdim=True)
+
+    def unit(values: Tensor) -> Tensor:
+        return values / mass(values).sqrt().clamp_min(TINY)
+
+    unused = (task.radius**2 - length(delta, "l2") ** 2).clamp_min(0)
+    touched = window | donor
+    budget = per_row(unused) / delta.shape[1] + mass(delta * touched)
+    delta = delta * ~touched + unit(bump + unit(delta * window)) * budget.sqrt()
+    return (task.clean + per_row(task.radius) * steepest(delta, "l2")).clamp(0, 1)
+
+
+def _mound(height: int, width: int) -> Tensor:
+    """Concentric rectangles that rise to the centre, with unit norm."""
+    rings = max(height, width) // 2 + 1
+    heights = (1 / torch.arange(rings, 0, -1) ** 2).cumsum(0).flip(0)
+    rows, columns = ((torch.arange(side) - side // 2).abs() for side in (height, width))
+    mound = heights[torch.maximum(rows[:, None], columns)]
+    return mound / mound.square().sum().sqrt()
+
+
+def _pattern(side: int) -> Tensor:
+    pair = torch.cat([_mound(side // 2, side), -_mound(side - side // 2, side)])
+    return pair / pair.square().sum().sqrt()
+
+
+@cache
+def _patterns(area: float, height: int, width: int, device: torch.device) -> Tensor:
+    """Stage × transposed × rows × columns, padded with zeros to the largest."""
+    sides = _schedule(area, height, width, "l2", device)[1].tolist()
+    padded = [torch.nn.functional.pad(_pattern(s), (0, sides[0] - s) * 2) for s in sides]
+    return torch.stack([torch.stack([pattern, pattern.T]) for pattern in padded]).to(device)
+
+
+def _place(patterns: Tensor, stage: Tensor, window: Window, transposed: Tensor) -> Tensor:
+    rows, columns = (at.clamp(0, patterns.shape[-1] - 1) for at in (window.rows, window.columns))
+    which = stage[:, None, None], transposed.long()[:, None, None]
+    return patterns[*which, rows[:, :, None], columns[:, None, :]][:, None] * window.mask
+
+
+def _tiles(clean: Tensor, seeds: Tensor) -> Tensor:
+    """A centred grid of patterns, each with random signs and a random orientation."""
+    _, _, height, width = clean.shape
+    side = max(min(height, width) // 5, 1)
+    down, across = height // side, width // side
+    signs = _signs(draw(torch.rand, clean[:, :, :down, :across], seeds))
+    turned = draw(torch.rand, clean[:, :1, :down, :across], seeds + 1) < 0.5
+    pattern = _pattern(side).to(clean)[None, None]
+    grid = torch.kron(signs * ~turned, pattern) + torch.kron(
+        signs * turned, pattern.mT.contiguous()
+    )
+    spare_rows, spare_columns = height - down * side, width - across * side
+    left, top = spare_columns // 2, spare_rows // 2
+    return torch.nn.functional.pad(grid, (left, spare_columns - left, top, spare_rows - top))

@@ -1,0 +1,79 @@
+"""One image's way through an iterative job, written as if it ran alone."""
+
+import math
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from brittle.attacks.base import IterativeAttack, Task
+from brittle.engine.bench import Bench, make_task
+from brittle.engine.judge import FAILED
+from brittle.engine.outcomes import image_result, needs_attack, unattacked
+from brittle.engine.pool import Outcome
+from brittle.engine.scheduler import Course, Request, Search
+from brittle.plan import Case, Minimise, Sweep, Unit
+from brittle.records import Status
+
+Searching = Generator[Request, Outcome, Outcome]
+
+
+def sweep(bench: Bench, unit: Unit, job: Sweep, case: Case) -> Course:
+    outcomes = dict.fromkeys(job.radii, unattacked(case))
+    if not needs_attack(case, job.shortcuts):
+        return image_result(bench, unit, case, outcomes)
+    clean = bench.pixels([case])
+    carried = None
+    for radius in filter(None, job.radii):
+        outcome = carried or (yield from _cascade(bench, unit, job, case, clean, radius))
+        outcomes[radius] = outcome
+        if job.shortcuts and outcome.verdict.fooled:
+            carried = Outcome(outcome.verdict, outcome.attack)
+    return image_result(bench, unit, case, outcomes, clean)
+
+
+def minimise(bench: Bench, unit: Unit, job: Minimise, case: Case) -> Course:
+    if not needs_attack(case, shortcuts=True):
+        return image_result(bench, unit, case, {math.inf: unattacked(case)})
+    clean = bench.pixels([case])
+    task = make_task(unit, [case], clean)
+    outcome = yield from _search(bench, job.attack, task, job.shortcuts, stop_early=False)
+    return image_result(bench, unit, case, {math.inf: outcome}, clean)
+
+
+def _cascade(
+    bench: Bench, unit: Unit, job: Sweep, case: Case, clean: Tensor, radius: float
+) -> Searching:
+    """Each stage and each of its attempts in turn, up to the first success."""
+    tried: list[Outcome] = []
+    for name, attack in job.stages.items():
+        for attempt in range(attack.attempts(bench.outputs)):
+            task = make_task(unit, [case], clean, radius, name, attempt)
+            outcome = yield from _search(bench, attack, task, job.shortcuts, job.shortcuts)
+            tried.append(outcome)
+            if outcome.verdict.fooled:
+                return _together(tried, replace(outcome, attack=name))
+    # An image that a search couldn't finish hasn't withstood that search.
+    unjudged = (o for o in tried if o.verdict is FAILED or o.verdict.status == Status.INVALID)
+    return _together(tried, next(unjudged, tried[-1]))
+
+
+def _search(
+    bench: Bench, attack: IterativeAttack[Any], task: Task, tuned: bool, stop_early: bool
+) -> Searching:
+    """One search, run again without the tuned copy if that may have let it down."""
+    model, plain = bench.search_model(tuned), bench.search_model(tuned=False)
+    first = yield Request(Search(attack, model, stop_early), task)
+    if model is plain or first.verdict.fooled or not (first.overruled or first.verdict is FAILED):
+        return first
+    second = yield Request(Search(attack, plain, stop_early), task)
+    return _together([first, second], second)
+
+
+def _together(tried: list[Outcome], deciding: Outcome) -> Outcome:
+    return replace(
+        deciding,
+        queries=sum(outcome.queries for outcome in tried),
+        zero_gradient=any(outcome.zero_gradient for outcome in tried),
+    )

@@ -1,0 +1,75 @@
+"""A table of text, and its Markdown, LaTeX and CSV forms."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import pandas as pd
+
+
+class Cell(NamedTuple):
+    value: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.value} ({self.detail})" if self.detail else self.value
+
+
+BLANK = Cell("–")
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its files
+    caption: str
+    columns: list[str]
+    rows: dict[str, list[Cell]]
+    corner: str = "Model"
+    # In the terminal: on its side, or as it is. A folded table is long, and is left to the page.
+    layout: Literal["turned", "upright", "folded"] = "turned"
+
+
+def _grid(table: Table) -> list[list[str]]:
+    body = [[name, *map(str, cells)] for name, cells in table.rows.items()]
+    return [[table.corner, *table.columns], *body]
+
+
+def markdown(table: Table) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", text)
+
+    header, *body = ([escape(text) for text in row] for row in _grid(table))
+    rule = [":--", *["--:"] * len(table.columns)]
+    lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
+    return "\n".join([escape(table.caption), "", *lines, ""])
+
+
+_LATEX = str.maketrans(
+    {
+        **{char: rf"\{char}" for char in "&%$#_{}"},
+        **{char: f"{{{char}}}" for char in "[*"},  # after a row's end, these would be its options
+        "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
+        "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}",
+        "–": "--", "∞": r"$\infty$", "×": r"$\times$", "·": r"$\cdot$",
+    }
+)  # fmt: skip
+
+
+def latex(table: Table) -> str:
+    header, *body = (" & ".join(t.translate(_LATEX) for t in row) + r" \\" for row in _grid(table))
+    lines = [
+        r"% Needs \usepackage{booktabs}",
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{table.caption.translate(_LATEX)}}}",
+        rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
+        *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join([*lines, ""])
+
+
+def csv(frame: pd.DataFrame) -> str:
+    """A spreadsheet would run a name that starts like a formula, so such a name gets a quote."""
+    return str(frame.replace(r"^([=+\-@\t\r])", r"'\1", regex=True).to_csv(index=False))

@@ -1,0 +1,111 @@
+"""Trust checks on a run's records: signs that an attack failed, rather than that a model held."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from brittle.radii import format_radius
+from brittle.records import Status
+from brittle.report.curves import Curve
+from brittle.report.statistics import ALPHA, sign_flip_p
+from brittle.store.manifest import Note
+
+# What a warning is called where it stands beside a ranking.
+SHORT = {
+    "randomised": "its outputs are random",
+    "batch_dependent": "its outputs depend on the batch",
+    "softmax": "it returns probabilities",
+    "saturated": "its logits are saturated",
+    "nan": "it gave NaN",
+    "zero_gradient": "its gradient is zero",
+    "gradient_free": "a gradient-free attack beat the gradient ones",
+    "plateau": "its accuracy doesn't fall as the radius grows",
+}
+SQUARE_ALLOWANCE = 0.002  # AutoAttack's own limit on the share that only Square may break
+PLATEAU_IMAGES = 10  # fewer survivors than this, or than a tenth, can all hold by luck
+
+
+def record_warnings(
+    model: str, records: pd.DataFrame, attacks: Sequence[Curve], headlines: Sequence[Curve]
+) -> list[Note]:
+    found = _gradient_faults(records[records.model == model])
+    for headline in (curve for curve in headlines if model in curve.models):
+        alike = [c for c in attacks if c.about.norm == headline.about.norm and model in c.models]
+        found |= _gradient_free_wins(model, alike)
+        found |= _plateau(headline.models[model].right, headline.about.norm)
+    return [Note(text=text, model=model, check=check) for check, text in found.items()]
+
+
+def _gradient_faults(rows: pd.DataFrame) -> dict[str, str]:
+    found = {}
+    if count := rows.image[rows.status == Status.NUMERICAL_FAILURE].nunique():
+        found["nan"] = (
+            f"On {count} of the images its logits or gradient were NaN. Those results count as "
+            "neither robust nor fooled, and are left out of n."
+        )
+    if count := rows.image[rows.zero_gradient].nunique():
+        found["zero_gradient"] = (
+            f"On {count} of the images its gradient was exactly zero, so gradient attacks had "
+            "nothing to follow. Such masked gradients overstate robustness: go by a gradient-free "
+            "attack, such as the square study or the last stage of autoattack."
+        )
+    return found
+
+
+def _gradient_free_wins(model: str, curves: Sequence[Curve]) -> dict[str, str]:
+    for curve in (curve for curve in curves if curve.about.gradient_free):
+        for radius in curve.about.radii:
+            if excess := _excess(model, curve, curves, radius):
+                return {
+                    "gradient_free": (
+                        f"At {format_radius(radius, curve.about.norm)}, a gradient-free attack broke "
+                        f"{excess} more of the images than the gradient attacks did. Its "
+                        "gradients may be masked, and its true accuracy may be lower still."
+                    )
+                }
+    return {}
+
+
+def _excess(model: str, curve: Curve, curves: Sequence[Curve], radius: float) -> int:
+    """How many more images `curve` broke without gradients, or 0 if that is unremarkable."""
+    free = curve.about.gradient_free
+    broke = (curve.models[model].breaks[list(free)] <= radius).any(axis=1)
+    if curve.about.attacks != free:  # in a cascade, it met only what strong attacks had missed
+        return int(broke.sum()) if broke.mean() > SQUARE_ALLOWANCE else 0
+    rivals = [
+        other.models[model].breaks.drop(columns=list(other.about.gradient_free))
+        for other in curves
+        if other.covers(radius) and other.about.attacks != other.about.gradient_free
+    ]
+    if not rivals:
+        return 0
+    # Square takes a few images from a short PGD on any model, so this lead must be more than luck.
+    theirs = (pd.concat(rivals, axis=1, join="inner") <= radius).any(axis=1)
+    gaps = (broke.astype(int) - theirs).dropna().to_numpy(dtype=int)
+    return int(gaps.sum()) if gaps.sum() > 0 and sign_flip_p(gaps) < ALPHA else 0
+
+
+def _plateau(right: pd.DataFrame, norm: str) -> dict[str, str]:
+    largest = right.columns.max()
+    smaller = [radius for radius in right if 0 < radius <= largest / 2]
+    if not smaller:
+        return {}
+    before, after = right[[smaller[-1], largest]].dropna().sum()
+    if after < before or after < max(PLATEAU_IMAGES, len(right) / 10):
+        return {}
+    return {
+        "plateau": (
+            f"Its accuracy doesn't fall from {format_radius(smaller[-1], norm)} to "
+            f"{format_radius(largest, norm)}. Either these radii are too small to trouble it, or "
+            "the attacks are failing: try larger radii, and autoattack."
+        )
+    }
+
+
+def doubts(notes: Sequence[Note]) -> dict[str, str]:
+    """For each flagged model, its warnings in a few words."""
+    checks: dict[str, list[str]] = {}
+    for note in notes:
+        if note.check:
+            checks.setdefault(note.model, []).append(SHORT[note.check])
+    return {model: "; ".join(texts) for model, texts in checks.items()}

@@ -1,0 +1,79 @@
+"""AutoAttack and its stages against pyautoattack, on a model trained to resist them."""
+
+import numpy as np
+import pyautoattack
+import pytest
+import torch
+from digits import RADII, robust_digits
+from toys import by_image, exact_distances, labelled, linear, run, value
+
+from brittle.attacks.apgd import checkpoint_gaps
+from brittle.attacks.autoattack import AutoAttack
+from brittle.attacks.randomness import uniforms
+
+PEER_NORMS = {"linf": "Linf", "l2": "L2"}
+
+
+@pytest.fixture(scope="module")
+def digits():
+    return robust_digits(200)
+
+
+def peer_accuracy(model, images, labels, norm, stage=None):
+    choice = {"version": "custom", "attacks": [stage]} if stage else {}
+    peer = pyautoattack.AutoAttack(model, norm=PEER_NORMS[norm], eps=RADII[norm], seed=0, **choice)
+    peer.apgd.n_restarts = 1
+    with torch.random.fork_rng(devices=[]):
+        examples = peer.run_standard_evaluation(images, labels)[0]
+    return float((model(examples).argmax(1) == labels).float().mean())
+
+
+@pytest.mark.parametrize("norm", RADII)
+def test_no_weaker_than_pyautoattack_on_a_robust_model(norm, digits):
+    model, *data = digits
+    theirs = peer_accuracy(model, *data, norm)
+    assert 0.3 < theirs < 0.9  # an undefended model would prove nothing
+    results = run(model, data, "autoattack", norm=norm, eps=RADII[norm])
+    assert value(results, "autoattack", "accuracy")[0] <= theirs + 0.01
+    # A survivor met every stage in full, and every target cost one more look at the clean image.
+    survivors = results.records.query("study == 'autoattack' and correct")
+    assert set(survivors.queries) == {100 + 9 * 101 + 9 * 201 + 5001}
+
+
+@pytest.mark.parametrize("norm", RADII)
+@pytest.mark.parametrize("stage", ["apgd-ce", "apgd-t", "fab-t", "square"])
+def test_each_stage_alone_is_as_strong_as_pyautoattacks(stage, norm, digits, monkeypatch):
+    """The cascade would hide a weak stage behind the others."""
+    every = AutoAttack.stages
+    monkeypatch.setattr(AutoAttack, "stages", lambda self: {stage: every(self)[stage]})
+    model, images, labels = digits
+    data = images[:100], labels[:100]
+    results = run(model, data, "autoattack", norm=norm, eps=RADII[norm])
+    assert (
+        value(results, "autoattack", "accuracy")[0]
+        <= peer_accuracy(model, *data, norm, stage) + 0.031
+    )
+
+
+@pytest.mark.parametrize("classes", [2, 3, 6])
+@pytest.mark.parametrize(("norm", "radius"), [("linf", 0.004), ("l2", 0.04)])
+def test_a_linear_model_has_its_exact_robust_accuracy(norm, radius, classes):
+    model = linear(classes)
+    data = labelled(model, 60)
+    settings = {"autoattack.queries": 50}
+    results = run(model, data, "autoattack", norm=norm, eps=radius, settings=settings, out="run")
+    robust = exact_distances(model, *data, norm) > radius
+    assert list(by_image(results, "autoattack")[radius]) == list(robust)
+    first_stage = results.records.query("attack == 'apgd-ce'")
+    assert first_stage.queries.median() < 5  # an image leaves at its first success
+
+
+def test_apgds_checkpoints():
+    steps = checkpoint_gaps(100, torch.device("cpu")).nonzero().flatten().tolist()
+    assert steps == [22, 41, 57, 70, 80, 87, 93, 99]
+
+
+def test_uniforms_are_splitmix64():
+    stream = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F, 0xF88BB8A8724C81EC]
+    found = uniforms(torch.tensor([0, 0]), torch.tensor([0, 1]), 2).flatten()
+    assert np.array_equal(found, [(number >> 40) / 2**24 for number in stream])

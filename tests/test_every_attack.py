@@ -1,0 +1,65 @@
+"""What must hold for every registered attack, in each norm that it works in."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from toys import Wrapped, brief, convnet, labelled, linear, run, value
+
+from brittle.attacks import ATTACKS
+
+RADII = {"linf": [0.003, 0.02], "l2": [0.03, 0.2]}
+
+pytestmark = pytest.mark.parametrize(
+    ("study", "norm"), [(name, norm) for name, attack in ATTACKS.items() for norm in attack.radii]
+)
+
+
+def attack(model, data, study, norm, **arguments):
+    arguments.setdefault("eps", RADII[norm])
+    return run(model, data, study, norm=norm, settings=brief(study), **arguments)
+
+
+def test_radius_zero_gives_the_clean_accuracy(study, norm):
+    model = convnet()
+    images, labels = labelled(model)
+    labels[:5] = (labels[:5] + 1) % 4
+    results = attack(model, (images, labels), study, norm, eps=0)
+    assert value(results, study, "accuracy") == value(results, "clean", "accuracy") == [0.875]
+
+
+def test_examples_are_real_and_keep_to_the_radius_and_the_pixel_range(study, norm):
+    model = convnet()
+    images = (3 * labelled(model, 16)[0] - 1).clamp(0, 1)  # many pixels on the edge of the range
+    labels = model(images).argmax(1)
+    results = attack(model, (images, labels), study, norm, eps=[0.05, 0.4], out="run", export=True)
+    assert set(results.records.status) <= {"ok", "not_found"}
+    broken = results.records.query("study == @study and not correct")
+    assert len(broken)
+    for row in broken.itertuples():
+        example, index = torch.from_numpy(np.load(f"run/{row.file}")), int(row.image)
+        size = (example - images[index]).double().norm(p=np.inf if norm == "linf" else 2)
+        assert 0 <= example.min() <= example.max() <= 1
+        assert size == pytest.approx(row.distance, rel=1e-5)
+        assert not size > row.eps * 1.00002
+        assert model(example[None]).argmax() == row.prediction != labels[index]
+
+
+def test_batch_size_changes_no_verdict(study, norm):
+    model = convnet().train()  # left in training mode, with BatchNorm and dropout
+    data = labelled(convnet(), 10)
+    first, *others = (attack(model, data, study, norm, batch_size=n).records for n in (1, 7, 32))
+    assert first.query("study == 'clean'").correct.all()
+    for other in others:
+        pd.testing.assert_frame_equal(first, other, rtol=0.01, atol=1e-4)
+
+
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4])
+def test_few_classes_are_enough(study, norm, outputs):
+    model = linear(max(outputs, 2))
+    data = labelled(model, 12)
+    if outputs == 1:
+        model = Wrapped(model, lambda inner, images: inner(images).diff(dim=1))
+    results = attack(model, data, study, norm, eps=[RADII[norm][0], 0.1 if norm == "linf" else 2])
+    assert value(results, study, "accuracy")[-1] == 0
+    assert (results.records.status == "ok").all()

@@ -1,0 +1,105 @@
+"""A user's attack joins a run, meets the same judge, and counts in the worst case."""
+
+from functools import partial
+
+import foolbox
+import numpy as np
+import pytest
+import torch
+import torchattacks
+from toys import by_image, exact_distances, labelled, linear, run, value
+
+from brittle import BrittleError
+
+MODEL = linear()
+DATA = labelled(MODEL, 60)
+ROBUST = exact_distances(MODEL, *DATA, "linf") > 0.005
+
+
+def with_foolbox(model, images, labels, eps):
+    wrapped = foolbox.PyTorchModel(model, (0, 1), device=images.device)
+    return foolbox.attacks.LinfPGD(rel_stepsize=0.2)(wrapped, images, labels, epsilons=eps)[1]
+
+
+def with_torchattacks(model, images, labels, eps):
+    return torchattacks.PGD(model, eps, eps / 4, 10)(images, labels)
+
+
+def one_class(model, images, labels, eps, label):
+    examples = torchattacks.FGSM(model, eps)(images, labels)
+    return torch.where((labels == label).view(-1, 1, 1, 1), examples, images)
+
+
+def own(attacks, studies=(), **arguments):
+    return run(MODEL, DATA, studies, attacks=attacks, **{"eps": 0.005} | arguments)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("attack", [with_foolbox, with_torchattacks])
+def test_a_peers_attack_gets_the_exact_answer(attack):
+    assert list(by_image(own({"mine": attack}), "mine")[0.005]) == list(ROBUST)
+
+
+def test_two_attacks_that_fool_different_images_count_as_their_union():
+    results = own({f"only_{label}": partial(one_class, label=label) for label in (0, 1)})
+    each = [int((~ROBUST & (DATA[1].numpy() == label)).sum()) for label in (0, 1)]
+    assert min(each) > 0
+    assert value(results, "worst_case", "accuracy") == [pytest.approx(ROBUST.mean())]
+    assert (
+        value(results, "worst_case", "broken")
+        == value(results, "worst_case", "broken_alone")
+        == each
+    )
+
+
+def test_an_attack_that_leaves_its_radius_doesnt_move_the_worst_case():
+    with pytest.warns(UserWarning, match="greedy left its radius"):
+        results = own({"greedy": lambda m, x, y, eps: with_torchattacks(m, x, y, 9 * eps)}, "pgd")
+    assert set(by_image(results, "greedy", "status")[0.005]) == {"invalid"}
+    assert value(results, "worst_case", "accuracy") == [pytest.approx(ROBUST.mean())]
+
+
+def test_an_attack_cannot_tamper_with_the_judge():
+    def vandal(model, images, labels, eps):
+        for parameter in model.parameters():
+            parameter.data.neg_()
+        labels.zero_()
+        return images
+
+    assert value(own({"vandal": vandal}), "vandal", "accuracy") == [1]
+
+
+@pytest.mark.parametrize(
+    ("attacks", "message"),
+    [
+        ({"mine": lambda m, x, y, eps: (x, x, y)}, "returned tuple"),
+        ({"mine": lambda m, x, y, eps: x[:1]}, r"returned \(1, 3, 8, 8\)"),
+        ({"mine": lambda m, x: x}, "'mine' failed. TypeError"),
+        ({"pgd": with_foolbox}, "can't name your attack"),
+        ({"../up": with_foolbox}, "can't name your attack"),
+    ],
+)
+def test_a_misfit_is_explained(attacks, message):
+    with pytest.raises(BrittleError, match=message):
+        own(attacks)
+
+
+def test_a_changed_attack_doesnt_resume_old_records():
+    def build(steps):
+        return lambda m, x, y, eps: torchattacks.PGD(m, eps, eps / 4, steps)(x, y)
+
+    first = own({"mine": build(3)}, out="run").records
+    assert own({"mine": build(3)}, out="run").records.equals(first)
+    for other in (build(4), with_torchattacks):
+        with pytest.raises(BrittleError, match=r"mine\.code"):
+            own({"mine": other}, out="run")
+
+
+def test_the_callers_random_state_is_kept_and_a_run_repeats():
+    def noise(model, images, labels, eps):
+        return images + eps * torch.rand_like(images)
+
+    state = torch.get_rng_state()
+    first, second = (by_image(own({"noise": noise}), "noise", "distance") for _ in range(2))
+    assert np.array_equal(first, second)
+    assert torch.equal(state, torch.get_rng_state())

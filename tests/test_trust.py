@@ -1,0 +1,113 @@
+"""Models that look robust and aren't, each with its warning. Honest models get none."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from toys import Wrapped, convnet, exact_distances, labelled, linear, run, value
+
+MODEL = linear(4)
+DATA = labelled(MODEL, 80)
+RADIUS = 0.01
+TRUE_ACCURACY = (exact_distances(MODEL, *DATA, "linf") > RADIUS).mean()
+SHORT = {"autoattack.steps": 20, "autoattack.queries": 1500}
+
+
+class ZeroBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(_, images):
+        return images.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return 0 * gradient
+
+
+def flagged(forward, message, studies="pgd", **arguments):
+    arguments.setdefault("eps", RADIUS)
+    with pytest.warns(UserWarning, match="odd: ") as warnings:
+        results = run({"plain": MODEL, "odd": Wrapped(MODEL, forward)}, DATA, studies, **arguments)
+    assert any(message in str(warning.message) for warning in warnings)
+    assert not any(note.startswith("plain") for note in results.notes)
+    return results
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_honest_model_gets_no_warning():
+    model = convnet()
+    settings = {"autoattack.queries": 300, "square.queries": 300}
+    studies = "fgsm,pgd,fmn,square,autoattack"
+    assert not run(model, labelled(model), studies, eps=[0.002, 0.01], settings=settings).notes
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda inner, images: inner(images).softmax(1), "probabilities, not logits"),
+        (lambda inner, images: 1000 * inner(images), "saturated"),
+    ],
+)
+def test_softmax_and_scaled_logits_give_the_plain_worst_case(forward, message):
+    results = flagged(forward, message, "pgd,autoattack", settings=SHORT)
+    assert value(results, "worst_case", "accuracy") == pytest.approx([TRUE_ACCURACY] * 2, abs=0.013)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda inner, images: inner(images.detach()),
+        lambda inner, images: inner(ZeroBackward.apply(images)),
+    ],
+)
+def test_a_blocked_backward_pass_is_beaten_by_square_and_never_ranked_plainly(forward):
+    results = flagged(forward, "masked gradients", out="run")
+    assert value(results, "pgd", "accuracy", "odd") == [1]
+    assert (
+        "odd holds longest. But don't trust odd's result yet: its gradient is zero"
+        in results.verdict
+    )
+    assert "zero" in results.comparisons.query("better == 'odd'").warning.iloc[0]
+    assert "Warning: odd: " in repr(results)
+    assert "masked gradients" in Path("run/report.html").read_text(encoding="utf-8")
+
+    results = flagged(forward, "a gradient-free attack broke", "square", out="run")
+    assert value(results, "worst_case", "accuracy", "odd")[0] == pytest.approx(
+        TRUE_ACCURACY, abs=0.03
+    )
+
+
+def test_square_winning_inside_autoattack_is_flagged():
+    def misleading(inner, images):  # the right values, with the gradient reversed
+        return inner(2 * images.detach() - images)
+
+    results = flagged(misleading, "a gradient-free attack broke", "autoattack", settings=SHORT)
+    assert "square" in set(results.records.query("model == 'odd'").attack)
+
+
+def test_accuracy_that_doesnt_fall_is_flagged():
+    flagged(lambda f, x: f(2 * x.detach() - x), "doesn't fall from 0.01 to 0.05", eps=[0.01, 0.05])
+
+
+def test_noise_in_evaluation_mode_is_marked_unreliable():
+    flagged(lambda inner, images: inner(images + 0.003 * torch.randn_like(images)), "unreliable")
+
+
+def test_batch_statistics_are_marked_unreliable():
+    flagged(lambda f, x: f(x) - 0.3 * f(x).mean(0), "depends on the other images")
+
+
+def test_a_sigmoid_is_not_taken_for_a_robust_logit():
+    model = nn.Sequential(linear(1), nn.Sigmoid())
+    with pytest.warns(UserWarning, match="ends in a sigmoid"):
+        assert "don't trust" in run(model, DATA[0], eps=0.2).verdict
+
+
+def test_an_image_with_a_nan_gradient_is_not_robust_in_the_worst_case():
+    def forward(inner, images):
+        return inner(images) + 0 * (images[:, 0, 0, :1] - images[:, 0, 0, :1].detach()).sqrt()
+
+    results = flagged(forward, "NaN", "pgd,square", settings={"square.queries": 50})
+    assert value(results, "worst_case", "accuracy", "odd") == [0]
+    assert value(results, "worst_case", "failures", "odd")[0] >= np.ceil(80 * TRUE_ACCURACY)
