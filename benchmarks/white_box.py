@@ -44,6 +44,7 @@ def with_pyautoattack(radius: float) -> Peer:
 
 def race(title: str, work: Work, study: str, peers: dict[str, Peer], **settings: Any) -> None:
     model, images, labels = work
+    compare(model, (images[:1], labels[:1]), "clean", device="cpu", progress=False)  # imports
     results, ours = timed(
         lambda: compare(model, (images, labels), study, device="cpu", progress=False, **settings)
     )
@@ -76,7 +77,7 @@ def ddn(data: str) -> None:
 
 
 def cw(_: str) -> None:
-    """Both peers run the original algorithm; Brittle runs it, and then its own default."""
+    """The peers run the original algorithm at a tenth of its steps; Brittle runs its default."""
     work, rounds, steps = robust_digits(200), 9, 1000
     peers = {
         "foolbox": with_foolbox(foolbox.attacks.L2CarliniWagnerAttack(rounds, steps)),

@@ -50,3 +50,9 @@ def test_export_needs_a_folder_and_cannot_be_added_to_finished_records():
     exported(None)
     with pytest.raises(BrittleError, match="export none, not png"):
         exported("png")
+
+
+def test_pngs_of_images_between_levels_are_rounded_into_the_radius():
+    images = pixels(40)
+    results = run(MODEL, (images, MODEL(images).argmax(1)), "fgsm", eps=0.02, out="r", export="png")
+    assert value(results, "fgsm", "png_survival")[0] > 0.8

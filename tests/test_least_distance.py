@@ -69,7 +69,8 @@ def test_fabs_projection_is_the_optimum_inside_the_pixel_range(gap):
         ("ddn", {"ddn.margin": False}, foolbox.attacks.DDNAttack(steps=100)),
         (
             "cw",
-            {"cw.anneal": False, "cw.first_c": 1e-3, "cw.steps": 200},
+            {"cw.anneal": False, "cw.tanh": True, "cw.rate": 0.01, "cw.first_c": 1e-3}
+            | {"cw.steps": 200},
             foolbox.attacks.L2CarliniWagnerAttack(binary_search_steps=5, steps=200),
         ),
     ],
@@ -142,3 +143,48 @@ def test_deepfool_takes_one_forward_pass_a_step():
 
     run(Wrapped(linear(12), forward), labelled(linear(12), 1), "deepfool")
     assert sum(passes) == 2  # one step reaches a flat boundary, and the next sees that it did
+
+
+@pytest.mark.parametrize(("study", "norm"), [pair for pair in MINIMAL if pair[0] != "deepfool"])
+def test_black_and_white_pixels_dont_hold_a_search_back(study, norm):
+    model = linear()
+    images = (labelled(model, 30)[0] > 0.5).float()
+    gap = model(images).diff(dim=1)[:, 0].detach()
+    normal = -gap.sign().view(-1, 1, 1, 1) * model[1].weight.diff(dim=0).view(1, 3, 8, 8).detach()
+    free = (normal * ((normal > 0) != (images > 0))).flatten(1)  # pixels that can move that way
+    exact = (gap.abs() / free.norm(p=1 if norm == "linf" else 2, dim=1)).numpy()
+    ratio = distances(run(model, (images, gap > 0), study, norm=norm), study) / exact
+    assert 0.9999 <= ratio.min() <= np.median(ratio) < 1.05
+    assert ratio.max() < np.inf
+
+
+@pytest.mark.parametrize(("study", "norm"), MINIMAL)
+def test_a_masked_class_doesnt_push_examples_out(study, norm):
+    masked = Wrapped(linear(3), lambda inner, images: inner(images) - torch.tensor([0, 0, 1e4]))
+    plain = Wrapped(linear(3), lambda inner, images: inner(images)[:, :2])
+    data = labelled(plain, 12)
+    found, expected = (distances(run(m, data, study, norm=norm), study) for m in (masked, plain))
+    assert np.median(found / expected) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("study", ["cw", "ddn", "fmn"])
+def test_a_very_near_boundary_is_found(study):
+    model = linear()
+    images = 0.5 + 0.01 * (labelled(model, 20)[0] - 0.5)
+    data = images, model(images).argmax(1)
+    found = distances(run(model, data, study, norm="l2"), study)
+    assert np.median(found / exact_distances(model, *data, "l2")) < 1.05
+
+
+def test_a_search_cut_short_by_nan_is_a_failure_and_no_distance():
+    model = linear()
+    images, labels = labelled(model, 20)
+
+    def forward(inner, batch):  # the gradient is NaN wherever class 1 is ahead
+        logits = inner(batch)
+        lag = logits[:, :1] - logits[:, 1:]
+        return logits + 0 * lag.sqrt().nan_to_num()
+
+    with pytest.warns(UserWarning, match="NaN"):
+        results = run(Wrapped(model, forward), (images[labels == 0], labels[labels == 0]), "ddn")
+    assert set(results.records.query("study == 'ddn'").status) == {"numerical_failure"}

@@ -1,6 +1,7 @@
 """A user's attack joins a run, meets the same judge, and counts in the worst case."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import foolbox
 import numpy as np
@@ -10,6 +11,7 @@ import torchattacks
 from toys import by_image, exact_distances, labelled, linear, run, value
 
 from brittle import BrittleError
+from brittle.fingerprints import code_fingerprint
 
 MODEL = linear()
 DATA = labelled(MODEL, 60)
@@ -103,3 +105,28 @@ def test_the_callers_random_state_is_kept_and_a_run_repeats():
     first, second = (by_image(own({"noise": noise}), "noise", "distance") for _ in range(2))
     assert np.array_equal(first, second)
     assert torch.equal(state, torch.get_rng_state())
+
+
+STEPS = 3
+
+
+def test_the_fingerprint_follows_what_the_attack_refers_to(monkeypatch):
+    config, table = SimpleNamespace(steps=3), torch.zeros(5000)
+
+    class Helper:
+        rate = 1
+
+    def attack():
+        return config.steps, table, Helper, lambda: STEPS
+
+    prints = [code_fingerprint(attack), code_fingerprint(attack)]
+    for change in (
+        lambda: setattr(config, "steps", 4),
+        lambda: table[2500].fill_(1),
+        lambda: setattr(Helper, "rate", 2),
+        lambda: monkeypatch.setitem(globals(), "STEPS", 4),
+    ):
+        change()
+        prints.append(code_fingerprint(attack))
+    assert prints[0] == prints[1]
+    assert len(set(prints)) == 5

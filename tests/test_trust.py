@@ -111,3 +111,36 @@ def test_an_image_with_a_nan_gradient_is_not_robust_in_the_worst_case():
     results = flagged(forward, "NaN", "pgd,square", settings={"square.queries": 50})
     assert value(results, "worst_case", "accuracy", "odd") == [0]
     assert value(results, "worst_case", "failures", "odd")[0] >= np.ceil(80 * TRUE_ACCURACY)
+
+
+def test_an_offset_or_a_masked_class_doesnt_hide_noise():
+    offset = torch.tensor([50, 50, 50, -1e4])
+    flagged(lambda f, x: f(x + 0.003 * torch.randn_like(x)) + offset, "unreliable")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_classes_masked_with_minus_infinity_raise_no_alarm():
+    masked = Wrapped(linear(6), lambda f, x: f(x) + torch.tensor([0, 0, 0, *[-torch.inf] * 3]))
+    assert not run(masked, labelled(masked), "autoattack", eps=0.002, settings=SHORT).notes
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_survivors_with_known_distances_are_no_plateau():
+    assert not run(MODEL, DATA, "fmn", eps=[1e-7, 1e-6]).notes
+
+
+def test_a_check_that_couldnt_be_made_is_named():
+    results = run(MODEL, DATA, "pgd,square", settings={"square.queries": 20})
+    assert any("weren't compared for masked gradients" in note for note in results.notes)
+
+
+def test_the_interval_allows_for_images_with_no_verdict():
+    def bounded_only_if_near(model, images, labels, eps):
+        far = torch.from_numpy(exact_distances(MODEL, images, labels, "linf") > eps)
+        return torch.where(far.view(-1, 1, 1, 1), images + 2 * eps, images)
+
+    with pytest.warns(UserWarning, match="left its radius"):
+        results = run(MODEL, DATA, (), attacks={"mine": bounded_only_if_near}, eps=RADIUS)
+    row = results.summary.query("study == 'mine' and metric == 'accuracy'").iloc[0]
+    assert row.n == round(80 * (1 - TRUE_ACCURACY))
+    assert row.low < 1 - TRUE_ACCURACY < row.high == 1

@@ -17,7 +17,8 @@ BETA_1, BETA_2 = 0.9, 0.999
 
 @dataclass
 class CWState(State):
-    w: Tensor  # pixels = (tanh w + 1) / 2
+    w: Tensor  # what Adam moves
+    rate: Tensor
     momentum: Tensor
     variance: Tensor
     checked_loss: Tensor
@@ -37,32 +38,38 @@ class CarliniWagner(MinimalAttack[CWState]):
         "rounds": 9,
         "steps": 10_000,
         "first_c": 1e-3,
+        "rate": 0.01,
         "anneal": False,
+        "tanh": True,
     }
 
     rounds: int = Field(5, gt=0, description="values of c to try; the paper's is 9")
     steps: int = Field(100, gt=0, description="the most Adam steps a round; the paper's is 10000")
-    rate: float = Field(0.01, gt=0, description="Adam's learning rate")
+    rate: float = Field(0, ge=0, description="Adam's learning rate; 0 estimates it for each image")
     first_c: float = Field(
         0, ge=0, description="c in the first round; 0 estimates it for each image"
     )
     anneal: bool = Field(True, description="let the rate fall, rather than end a stalled round")
+    # tanh is flat at 0 and 1, so it takes thousands of steps to move a black or white pixel.
+    tanh: bool = Field(False, description="keep pixels in range by tanh, rather than by clipping")
 
     def passes(self) -> float:
         return 2 * self.rounds * self.steps
 
     def start(self, model: Oracle, task: Task) -> CWState:
-        w, zero = _to_w(task.clean), torch.zeros_like(task.radius)
+        w, zero = self._to_w(task.clean), torch.zeros_like(task.radius)
+        c, rate = (zero, zero) if self.first_c and self.rate else _estimates(model, task)
         return CWState(
-            pixels=_to_pixels(w),
+            pixels=self._to_pixels(w),
             step=torch.zeros_like(task.label),
             w=w,
+            rate=zero + (self.rate or rate),
             momentum=torch.zeros_like(w),
             variance=torch.zeros_like(w),
             checked_loss=zero + torch.inf,
             succeeded=zero.bool(),
             round=torch.zeros_like(task.label),
-            c=zero + (self.first_c or _estimate_c(model, task)),
+            c=zero + (self.first_c or c),
             low=zero,
             high=zero + torch.inf,
         )
@@ -79,19 +86,22 @@ class CarliniWagner(MinimalAttack[CWState]):
             state.checked_loss = torch.where(due, loss, state.checked_loss)
 
         by_pixels = 2 * delta - per_row(weight) * gradient
-        self._adam(state, by_pixels * 2 * state.pixels * (1 - state.pixels))
+        slope = 2 * state.pixels * (1 - state.pixels) if self.tanh else 1
+        self._adam(state, by_pixels * slope)
         if over.any():
             self._next_round(task, state, over)
-        state.pixels = _to_pixels(state.w)
+        state.pixels = self._to_pixels(state.w)
         return state.round >= self.rounds
 
     def _adam(self, state: CWState, gradient: Tensor) -> None:
-        rate = annealed(state.step, self.steps, self.rate, 0) if self.anneal else self.rate
+        rate = state.rate * (annealed(state.step, self.steps, 1, 0) if self.anneal else 1)
         state.step = state.step + 1
         state.momentum = state.momentum.lerp(gradient, 1 - BETA_1)
         state.variance = state.variance.lerp(gradient.square(), 1 - BETA_2)
         spread = (state.variance / per_row(1 - BETA_2**state.step)).sqrt() + 1e-8
         state.w = state.w - per_row(rate / (1 - BETA_1**state.step)) * state.momentum / spread
+        if not self.tanh:
+            state.w = state.w.clamp(0, 1)
 
     def _next_round(self, task: Task, state: CWState, over: Tensor) -> None:
         state.high = torch.where(over & state.succeeded, state.c, state.high)
@@ -101,23 +111,24 @@ class CarliniWagner(MinimalAttack[CWState]):
         if self.rounds >= 10:  # end on a c that is known to work
             c = torch.where(state.round == self.rounds - 1, state.high.clamp_max(1e10), c)
         state.c = torch.where(over, c, state.c)
-        state.w = choose(over, _to_w(task.clean), state.w)
+        state.w = choose(over, self._to_w(task.clean), state.w)
         state.momentum = choose(~over, state.momentum, 0)
         state.variance = choose(~over, state.variance, 0)
         state.checked_loss = state.checked_loss.masked_fill(over, torch.inf)
         state.succeeded = state.succeeded & ~over
         state.step = state.step * ~over
 
+    def _to_w(self, pixels: Tensor) -> Tensor:
+        return torch.atanh(0.999999 * (2 * pixels - 1)) if self.tanh else pixels
 
-def _estimate_c(model: Oracle, task: Task) -> Tensor:
-    """Twice the least c that would reach the boundary, if the model were linear."""
+    def _to_pixels(self, w: Tensor) -> Tensor:
+        return torch.sigmoid(2 * w) if self.tanh else w  # the same as (tanh w + 1) / 2
+
+
+def _estimates(model: Oracle, task: Task) -> tuple[Tensor, Tensor]:
+    """A first c and a rate, from the move that would reach the boundary of a linear model."""
     _, gap, gradient = model.gradient(task.clean, lead)
-    return (4 * gap.abs() / length(gradient, "l2") ** 2).nan_to_num(1, posinf=1).clamp(1e-12, 1e10)
-
-
-def _to_w(pixels: Tensor) -> Tensor:
-    return torch.atanh(0.999999 * (2 * pixels - 1))
-
-
-def _to_pixels(w: Tensor) -> Tensor:
-    return torch.sigmoid(2 * w)  # the same as (tanh w + 1) / 2
+    reach = (gap.abs() / length(gradient, "l2") ** 2).nan_to_num(1, posinf=1)
+    largest_change = reach * length(gradient, "linf")
+    # The least c that crosses is 2 × reach.
+    return (4 * reach).clamp(1e-12, 1e10), (largest_change / 10).clamp(1e-6, 0.1)

@@ -24,7 +24,7 @@ class DDN(MinimalAttack[DDNState]):
     radii = L2_ONLY
 
     steps: int = Field(100, gt=0, description="gradient steps")
-    first_radius: float = Field(1.0, gt=0, description="the sphere's radius at the start")
+    first_radius: float = Field(1.0, gt=0, description="the sphere's largest first radius")
     gamma: float = Field(0.05, gt=0, lt=1, description="the share by which it changes each step")
     # Cross-entropy pulls towards all likely classes at once, and so misses the nearest boundary.
     margin: bool = Field(True, description="follow the margin; the original follows cross-entropy")
@@ -37,7 +37,11 @@ class DDN(MinimalAttack[DDNState]):
         return DDNState(task.clean, torch.zeros_like(task.label), radius)
 
     def step(self, model: Oracle, task: Task, state: DDNState) -> Tensor:
-        fooled, _, gradient = model.gradient(state.pixels, lead if self.margin else log_odds)
+        fooled, gap, gradient = model.gradient(state.pixels, lead if self.margin else log_odds)
+        if self.margin:  # from too far out, the sphere wouldn't shrink to a near boundary in time
+            near = (state.step == 0) & (gap < 0)
+            guess = (10 * gap.abs() / length(gradient, "l2")).minimum(state.radius)
+            state.radius = torch.where(near, guess, state.radius)
         if (flat := length(gradient, "linf") == 0).any():
             gradient[flat] = draw(torch.randn, gradient[flat], (task.seed + state.step)[flat])
         stride = per_row(annealed(state.step, self.steps, 1.0, 0.01))

@@ -19,8 +19,9 @@ from brittle.attacks.geometry import (
 )
 from brittle.attacks.losses import lead
 
-# Aimed exactly at a flat boundary, the search would approach it for ever and never cross.
-OVERSHOOT = 1.001
+# Aimed exactly at the boundary, the search would approach it for ever and never cross, above all
+# where pixels at 0 or 1 can't take their share of the step.
+OVERSHOOT = 1.05
 
 
 @dataclass

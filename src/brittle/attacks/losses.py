@@ -40,7 +40,8 @@ def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
     if logits.shape[1] < 4:
         return target_lead(logits, labels, targets)
     top = logits.topk(4).values
-    return target_lead(logits, labels, targets) / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
+    spread = top[:, 0] - top[:, 2:].mean(1) + 1e-12
+    return target_lead(logits, labels, targets) / spread.where(spread.isfinite(), 1)  # masked
 
 
 def rivals(logits: Tensor, labels: Tensor, most: int) -> Tensor:

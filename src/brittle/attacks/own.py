@@ -1,11 +1,6 @@
 """A user's own attack, as a Python callable."""
 
-import hashlib
-import inspect
-import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from types import CodeType
 from typing import Any
 
 import torch
@@ -48,31 +43,3 @@ class OwnAttack(DirectAttack):
                     f"images alone, as a tensor of shape {tuple(task.clean.shape)}."
                 )
             yield pixels.detach().to(task.clean)
-
-
-def code_fingerprint(function: Callable[..., Any]) -> str:
-    """Changes with the callable's code and with the values that it refers to."""
-    return hashlib.sha256(_describe(function, depth=3).encode()).hexdigest()[:16]
-
-
-def _describe(value: Any, depth: int) -> str:
-    parts: list[Any]
-    if isinstance(value, CodeType):
-        constants = [_describe(constant, depth) for constant in value.co_consts]
-        return repr((value.co_code, value.co_names, constants))
-    if depth and isinstance(value, partial):
-        parts = [value.func, *value.args, *value.keywords, *value.keywords.values()]
-    elif depth and inspect.isfunction(value):
-        seen = inspect.getclosurevars(value)
-        named = sorted({**seen.globals, **seen.nonlocals}.items())
-        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *(v for _, v in named)]
-    elif depth and inspect.ismethod(value):
-        parts = [value.__func__, value.__self__]
-    elif inspect.ismodule(value) or inspect.isclass(value):
-        return str(value.__name__)
-    elif depth and callable(value) and hasattr(value, "__dict__"):
-        parts = [type(value), type(value).__call__, *vars(value).values()]
-    else:
-        shown = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(shown))
-    return repr([_describe(part, depth - 1) for part in parts])

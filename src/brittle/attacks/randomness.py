@@ -39,4 +39,4 @@ def _signed(constant: int) -> int:
 
 
 def _shift_right(values: Tensor, bits: int) -> Tensor:
-    return (values >> bits) & (2 ** (64 - bits) - 1)
+    return torch.bitwise_and(values >> bits, (1 << 64 - bits) - 1)

@@ -45,7 +45,13 @@ def export(
     if unit.export == "exact":
         np.save(content, pixels.cpu().numpy())
         return Exported(pixels, f"{stem}.npy", content.getvalue(), norm)
-    levels = (255 * pixels).round().to(torch.uint8)
+    levels = (255 * pixels).round()
+    if norm == "linf":  # where the nearest level is outside the radius, take the next one in
+        excess = levels - 255 * clean[0]
+        inward = levels - excess.sign()
+        fits = (inward - 255 * clean[0]).abs() <= 255 * radius
+        levels = torch.where((excess.abs() > 255 * radius + 5e-5) & fits, inward, levels)
+    levels = levels.to(torch.uint8)
     to_pil_image(levels.cpu()).save(content, "png")
     (verdict,) = judge(bench.exact, make_task(unit, [case], clean), levels[None] / 255, norm)
     return Exported(pixels, f"{stem}.png", content.getvalue(), norm, verdict)

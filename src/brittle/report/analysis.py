@@ -72,6 +72,7 @@ def analyse(store: RunStore) -> Analysis:
     values = summary.as_table(rows)
 
     texts = [*run_notes.data_notes(manifest, len(images)), *run_notes.class_notes(values)]
+    texts += trust.unchecked(attacks)
     notes = [*(Note(text=text) for text in texts), *manifest.data.notes]
     for name, model in manifest.models.items():
         notes += [*model.notes, *trust.record_warnings(name, records, attacks, headlines)]

@@ -38,11 +38,16 @@ def row(curve: Curve, model: str, value: Value, eps: float = np.nan, condition: 
 
 
 def share(metric: str, outcomes: pd.Series) -> Value:
-    """The mean of per-image values from 0 to 1, without those that are NaN."""
-    known = outcomes.dropna()
-    if known.empty:
+    """The mean of per-image values from 0 to 1, without those that are NaN.
+
+    Those may not be typical, so the interval allows for each having gone either way.
+    """
+    known, total = outcomes.count(), outcomes.sum()
+    if not known:
         return Value(metric, np.nan, 0.0, 1.0, 0)
-    return Value(metric, known.mean(), *wilson(known.sum(), len(known)), len(known))
+    low, _ = wilson(total, len(outcomes))
+    _, high = wilson(total + (len(outcomes) - known), len(outcomes))
+    return Value(metric, total / known, low, high, known)
 
 
 def count(metric: str, flags: pd.Series) -> Value:

@@ -1,12 +1,12 @@
 """Trust checks on a run's records: signs that an attack failed, rather than that a model held."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
 from brittle.radii import format_radius
 from brittle.records import Status
-from brittle.report.curves import Curve
+from brittle.report.curves import Curve, Scores
 from brittle.report.statistics import ALPHA, sign_flip_p
 from brittle.store.manifest import Note
 
@@ -22,6 +22,8 @@ SHORT = {
     "plateau": "its accuracy doesn't fall as the radius grows",
 }
 SQUARE_ALLOWANCE = 0.002  # AutoAttack's own limit on the share that only Square may break
+WIDE_LEAD = 0.25  # as a share of the images that the gradient attacks broke
+PLATEAU_SHARE = 0.97  # of the survivors: a stray image that falls is no slope
 PLATEAU_IMAGES = 10  # fewer survivors than this, or than a tenth, can all hold by luck
 
 
@@ -32,7 +34,7 @@ def record_warnings(
     for headline in (curve for curve in headlines if model in curve.models):
         alike = [c for c in attacks if c.about.norm == headline.about.norm and model in c.models]
         found |= _gradient_free_wins(model, alike)
-        found |= _plateau(headline.models[model].right, headline.about.norm)
+        found |= _plateau(headline.models[model], headline.about.norm)
     return [Note(text=text, model=model, check=check) for check, text in found.items()]
 
 
@@ -58,8 +60,8 @@ def _gradient_free_wins(model: str, curves: Sequence[Curve]) -> dict[str, str]:
             if excess := _excess(model, curve, curves, radius):
                 return {
                     "gradient_free": (
-                        f"At {format_radius(radius, curve.about.norm)}, a gradient-free attack broke "
-                        f"{excess} more of the images than the gradient attacks did. Its "
+                        f"At {format_radius(radius, curve.about.norm)}, a gradient-free attack "
+                        f"broke {excess} more of the images than the gradient attacks did. Its "
                         "gradients may be masked, and its true accuracy may be lower still."
                     )
                 }
@@ -79,19 +81,35 @@ def _excess(model: str, curve: Curve, curves: Sequence[Curve], radius: float) ->
     ]
     if not rivals:
         return 0
-    # Square takes a few images from a short PGD on any model, so this lead must be more than luck.
+    # Square takes a few images from a short PGD on any model, so its lead must be wide and sure.
     theirs = (pd.concat(rivals, axis=1, join="inner") <= radius).any(axis=1)
     gaps = (broke.astype(int) - theirs).dropna().to_numpy(dtype=int)
-    return int(gaps.sum()) if gaps.sum() > 0 and sign_flip_p(gaps) < ALPHA else 0
+    wide = gaps.sum() > WIDE_LEAD * theirs.sum()
+    return int(gaps.sum()) if wide and sign_flip_p(gaps) < ALPHA else 0
 
 
-def _plateau(right: pd.DataFrame, norm: str) -> dict[str, str]:
+def unchecked(curves: Sequence[Curve]) -> Iterator[str]:
+    """Gradient-free attacks with no gradient attack at their radius to be set against."""
+    for curve in (c for c in curves if c.about.attacks == c.about.gradient_free):
+        about = curve.about
+        rivals = [c for c in curves if c.about.norm == about.norm and not c.about.gradient_free]
+        if rivals and not any(c.covers(radius) for c in rivals for radius in about.radii):
+            yield (
+                f"No gradient attack ran at the radius of {about.title}, so the two weren't "
+                "compared for masked gradients. --eps gives them the same radii."
+            )
+
+
+def _plateau(scores: Scores, norm: str) -> dict[str, str]:
+    right = scores.right
     largest = right.columns.max()
     smaller = [radius for radius in right if 0 < radius <= largest / 2]
     if not smaller:
         return {}
     before, after = right[[smaller[-1], largest]].dropna().sum()
-    if after < before or after < max(PLATEAU_IMAGES, len(right) / 10):
+    # A survivor with a known least distance has been broken, if further out.
+    placed = 0 if scores.distance is None else scores.distance.between(largest, 1e30).sum()
+    if after < PLATEAU_SHARE * before or after - placed < max(PLATEAU_IMAGES, len(right) / 10):
         return {}
     return {
         "plateau": (

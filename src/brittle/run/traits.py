@@ -11,8 +11,12 @@ SATURATED_GAP = 17  # between the top two logits: past it, fp32's softmax is exa
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
-    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    return bool((first - second).abs().max() > 1e-3 * first.abs().max() + 1e-6)
+    """Whether any class's gap to the winner moved. Neither an offset nor a mask hides that."""
+    top = first.topk(2)
+    gaps, others = (logits - logits.gather(1, top.indices[:, :1]) for logits in (first, second))
+    spread = top.values.diff().abs().nan_to_num(0, 0, 0).mean()
+    allowed = 1e-3 * (gaps.abs() + spread) + 1e-5 * top.values[:, :1].abs() + 1e-6
+    return bool(((gaps - others).abs() > allowed).any())
 
 
 def behaviour(bench: Bench, pixels: Tensor) -> list[float]:
