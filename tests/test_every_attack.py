@@ -16,8 +16,8 @@ pytestmark = pytest.mark.parametrize(
 
 
 def attack(model, data, study, norm, **arguments):
-    arguments.setdefault("eps", RADII[norm])
-    return run(model, data, study, norm=norm, settings=brief(study), **arguments)
+    settings = brief(study) | {f"{study}.eps": arguments.pop("eps", RADII[norm])}
+    return run(model, data, study, norm=norm, settings=settings, **arguments)
 
 
 def test_radius_zero_gives_the_clean_accuracy(study, norm):

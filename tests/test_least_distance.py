@@ -65,6 +65,7 @@ def test_fabs_projection_is_the_optimum_inside_the_pixel_range(gap):
 @pytest.mark.parametrize(
     ("study", "settings", "peer"),
     [
+        ("deepfool", {"deepfool.reach": 0}, foolbox.attacks.L2DeepFoolAttack()),
         ("deepfool", {}, foolbox.attacks.L2DeepFoolAttack()),
         ("ddn", {"ddn.margin": False}, foolbox.attacks.DDNAttack(steps=100)),
         (

@@ -3,9 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from brittle.errors import BrittleError, did_you_mean
+
+
+def _split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int) else value
+
+
+Commas = BeforeValidator(_split_commas)  # lets a list be written as a,b,c
 
 
 class Options(BaseModel):

@@ -8,24 +8,39 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from brittle.radii import NORM_NAMES
+
+AttackKind = Literal["radius", "distance", "classwise"]
+GridKind = Literal["transfer", "universal", "corruptions", "frequency", "fourier"]
+NOISE = "(random noise)"  # the source of the control for universal perturbations
+RELEASED = "ImageNet-C"  # the kind of data that has no clean images
+# The query counts at which a search's best distance is noted.
+TRACE_MARKS = (1, 2, 3, 5, 7, *(m * 10**k for k in range(7) for m in (10, 15, 20, 30, 50, 70)))
+
 
 class Description(BaseModel):
     """All that a report needs to know of a measurement, so that it never needs the study's code."""
 
     study: str
     norm: str = ""
-    kind: Literal["clean", "radius", "distance", "classwise"]
+    kind: Literal["clean", "spectrum"] | AttackKind | GridKind
     title: str
     method: str
     radii: tuple[float, ...] = ()  # where its accuracy is reported
     attacks: tuple[str, ...] = ()  # the names in its records' `attack` column
     gradient_free: tuple[str, ...] = ()  # those of them that need no gradient
+    counted: str = ""  # for a query attack, the records' column that holds its count
+    view: dict[str, Any] = {}  # what shapes its report, but not its records
     # Everything that its results depend on, besides the model, the images and the seed.
     settings: dict[str, Any] = {}
 
     @property
     def key(self) -> str:
         return f"{self.study}-{self.norm}" if self.norm else self.study
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title}, {NORM_NAMES[self.norm]}" if self.norm else self.title
 
 
 class Status(StrEnum):
@@ -49,11 +64,15 @@ class Record:
     correct: bool | None
     distance: float | None = None
     queries: int = 0
+    probes: int = 0
     status: str = Status.OK
     attack: str = ""
     zero_gradient: bool = False
     file: str = ""
     png_fooled: bool | None = None
+    trace_queries: list[int] | None = None
+    trace_distances: list[float] | None = None
+    spectrum: list[float] | None = None
 
 
 @dataclass(frozen=True)
@@ -72,3 +91,22 @@ class ImageResult:
     records: list[Record] = field(default_factory=list)
     example: Example | None = None
     files: dict[str, bytes] = field(default_factory=dict)  # exports, by the records' `file`
+
+
+@dataclass(frozen=True)
+class Crafted:
+    """One image's transfer perturbations. Each array has a row for each radius."""
+
+    levels: NDArray[np.int16]  # the perturbation, where the largest level is the radius
+    failed: NDArray[np.bool_]
+    zero_gradient: NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A universal perturbation, channels × height × width."""
+
+    perturbation: NDArray[np.float32]
+    source: str
+    radius: float
+    seen: frozenset[str] = frozenset()  # the digests of the images that it was fitted on

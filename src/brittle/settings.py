@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from brittle.errors import BrittleError, did_you_mean, gist
-from brittle.options import Options
+from brittle.options import Commas, Options
 from brittle.radii import Norm
 
 DEMO_MODELS = ("google/vit-base-patch16-224", "timm/resnet50.a1_in1k")
@@ -18,12 +18,6 @@ DEMO_MODELS = ("google/vit-base-patch16-224", "timm/resnet50.a1_in1k")
 def _as_list(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     return [value] if isinstance(value, int | float) else value
-
-
-def _split_commas(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    return [part.strip() for part in value.split(",") if part.strip()]
 
 
 class ModelSpec(Options):
@@ -37,12 +31,13 @@ class ModelSpec(Options):
     size: PositiveInt | None = None
     channels: Literal[1, 3] | None = None
     classes: tuple[str, ...] | None = None
+    family: Literal["vit", "mixer", "cnn"] | None = None
 
 
 class Settings(Options):
     models: dict[str, ModelSpec]
     data: Any = None
-    studies: Annotated[tuple[str, ...], BeforeValidator(_split_commas)] = ("quick",)
+    studies: Annotated[tuple[str, ...], Commas] = ("quick",)
     eps: Any = None
     norm: Norm = "linf"
     protocol: Literal["default", "paper"] = "default"
@@ -96,22 +91,24 @@ def _read_config(path: Path) -> dict[str, Any]:
     tables = values.get("models", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise BrittleError(f'In {path}, give each model a table: [models.NAME] with model = "...".')
-    for table in (values, *tables.values()):
+    studies = [t for name, t in values.items() if name != "models" and isinstance(t, dict)]
+    for table in (values, *tables.values(), *studies):
         _anchor_paths(table, path.parent)
     return values
 
 
 def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
     """A settings file means the same from any working directory."""
-    for key in ("data", "out", "weights", "model"):
+    for key in ("data", "out", "weights", "model", "saved", "frost"):
         value = table.get(key)
-        if not isinstance(value, str):
+        if not isinstance(value, str) or not value:
             continue
         path = folder / Path(value).expanduser()
         is_name = (
             value == "neurips2017"
             if key == "data"
-            else key == "model" and not (".py:" in value or path.exists())
+            else key == "model"
+            and not (".py:" in value or value.endswith(".onnx") or path.exists())
         )
         if not is_name:
             table[key] = str(path)
@@ -156,7 +153,7 @@ def _named(models: Any) -> Iterable[tuple[str, Any]]:
     elif models is not None:
         for model in models if isinstance(models, list | tuple) else [models]:
             if not isinstance(model, str | os.PathLike):
-                yield type(model).__name__, model
+                yield getattr(model, "__name__", type(model).__name__), model
             elif "=" in (text := os.fspath(model)) and not os.path.exists(text):
                 name, _, source = text.partition("=")
                 yield name, source

@@ -1,12 +1,15 @@
 """The attack registry. Each entry becomes a study of the same name."""
 
 from brittle.attacks.autoattack import AutoAttack
+from brittle.attacks.bandits import Bandits
 from brittle.attacks.base import Attack
+from brittle.attacks.boundary import Boundary
 from brittle.attacks.carlini_wagner import CarliniWagner
 from brittle.attacks.ddn import DDN
 from brittle.attacks.deepfool import DeepFool
 from brittle.attacks.fgsm import FGSM
 from brittle.attacks.fmn import FMN
+from brittle.attacks.hopskipjump import HopSkipJump
 from brittle.attacks.pgd import PGD
 from brittle.attacks.square import Square
 
@@ -19,4 +22,7 @@ ATTACKS: dict[str, type[Attack]] = {
     "fmn": FMN,
     "autoattack": AutoAttack,
     "square": Square,
+    "bandits": Bandits,
+    "boundary": Boundary,
+    "hopskipjump": HopSkipJump,
 }

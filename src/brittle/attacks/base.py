@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 from pydantic import Field
 from torch import Tensor, nn
 
+from brittle.access import Access
 from brittle.options import Options
 from brittle.radii import Norm
 
@@ -47,14 +48,32 @@ class Reply(NamedTuple):
 
 
 class Oracle(Protocol):
-    """The model as an attack sees it. It counts the passes and notices what fools the model."""
+    """The model as an attack sees it. It counts the passes and notices what fools the model.
 
-    def ask(self, pixels: Tensor) -> Answer: ...
+    It refuses a call that the attack's `access` doesn't allow, and stops answering for an image
+    whose budget is spent.
+    """
+
+    def fools(self, pixels: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Whether the class changes. Only `rows` are asked about; the others are False."""
+
+    def ask(self, pixels: Tensor, rows: Tensor | None = None) -> Answer:
+        """The logits too. They are NaN outside `rows`."""
+
+    def probe(self, pixels: Tensor) -> Answer:
+        """As `ask`, at a point that only serves to measure a slope, and is never an example."""
 
     def gradient(self, pixels: Tensor, loss: Loss) -> Reply: ...
 
-    def gradients(self, pixels: Tensor, losses: Loss) -> Reply:
-        """For a row × k `losses`, k gradients from one forward pass. Fooled rows get zeros."""
+    def leads(self, pixels: Tensor, rivals: Tensor, reach: float) -> Reply:
+        """How far each of row × k rival classes is ahead of the label, with k gradients a row.
+
+        They share one forward pass. A gradient may be left as zeros in a fooled row, and for a
+        rival that is more than `reach` times as far behind as the nearest.
+        """
+
+    def other_images(self) -> Iterator[Tensor]:
+        """A few clean images of the run, one at a time."""
 
     def as_module(self) -> nn.Module:
         """A disposable copy of the model, for code that isn't ours."""
@@ -68,8 +87,9 @@ class Attack(Options):
     revision: ClassVar[int] = 1
     # The settings that differ under the paper's protocol; None if it isn't in the paper.
     paper: ClassVar[dict[str, Any] | None] = None
-    uses_gradients: ClassVar[bool] = True
-    # The default radii in each norm that it works in.
+    access: ClassVar[Access] = Access.GRADIENTS
+    follows_eps: ClassVar[bool] = True  # whether --eps replaces its radii
+    # The default radii in each norm that it works in, its default norm first.
     radii: ClassVar[dict[Norm, str]] = {
         "linf": "0.1/255,0.3/255,0.5/255,1/255,3/255",
         "l2": "0.1,0.25,0.5,1,3",
@@ -81,8 +101,17 @@ class Attack(Options):
     def passes(self) -> float:
         """Roughly the forward passes that one search costs, a backward pass counting as one."""
 
+    def budget(self) -> int | None:
+        """The most queries that the engine lets one search make."""
+        return None
+
+    def counted(self) -> str:
+        """The records' column that a report takes its query counts from, if it has any."""
+        return "" if self.access is Access.GRADIENTS else "queries"
+
 
 L2_ONLY: dict[Norm, str] = {"l2": Attack.radii["l2"]}
+QUERY_RADII: dict[Norm, str] = {"l2": "0.5,1,2,3,5", "linf": "1/255,2/255,4/255,8/255,16/255"}
 # The threats that robustness is usually reported at.
 BENCHMARK_RADII: dict[Norm, str] = {"linf": "4/255", "l2": "0.5"}
 

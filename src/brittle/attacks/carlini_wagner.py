@@ -8,19 +8,16 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from brittle.attacks.adam import Moments, adam
 from brittle.attacks.base import L2_ONLY, MinimalAttack, Oracle, State, Task
 from brittle.attacks.geometry import annealed, choose, length, per_row
 from brittle.attacks.losses import lead
 
-BETA_1, BETA_2 = 0.9, 0.999
-
 
 @dataclass
-class CWState(State):
+class CWState(State, Moments):
     w: Tensor  # what Adam moves
     rate: Tensor
-    momentum: Tensor
-    variance: Tensor
     checked_loss: Tensor
     succeeded: Tensor  # in this round
     round: Tensor
@@ -87,19 +84,15 @@ class CarliniWagner(MinimalAttack[CWState]):
 
         by_pixels = 2 * delta - per_row(weight) * gradient
         slope = 2 * state.pixels * (1 - state.pixels) if self.tanh else 1
-        self._adam(state, by_pixels * slope)
+        self._descend(state, by_pixels * slope)
         if over.any():
             self._next_round(task, state, over)
         state.pixels = self._to_pixels(state.w)
         return state.round >= self.rounds
 
-    def _adam(self, state: CWState, gradient: Tensor) -> None:
+    def _descend(self, state: CWState, gradient: Tensor) -> None:
         rate = state.rate * (annealed(state.step, self.steps, 1, 0) if self.anneal else 1)
-        state.step = state.step + 1
-        state.momentum = state.momentum.lerp(gradient, 1 - BETA_1)
-        state.variance = state.variance.lerp(gradient.square(), 1 - BETA_2)
-        spread = (state.variance / per_row(1 - BETA_2**state.step)).sqrt() + 1e-8
-        state.w = state.w - per_row(rate / (1 - BETA_1**state.step)) * state.momentum / spread
+        state.w = state.w - per_row(rate) * adam(state, gradient)
         if not self.tanh:
             state.w = state.w.clamp(0, 1)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from brittle.attacks.base import L2_ONLY, MinimalAttack, Oracle, State, Task
 from brittle.attacks.geometry import TINY, per_row, steepest
-from brittle.attacks.losses import logit_of, rivals
+from brittle.attacks.losses import rivals
 
 
 @dataclass
@@ -23,11 +23,15 @@ class DeepFool(MinimalAttack[DeepFoolState]):
 
     title = "DeepFool"
     radii = L2_ONLY
-    paper: ClassVar[dict[str, Any]] = {}
+    paper: ClassVar[dict[str, Any]] = {"reach": 0}
 
     steps: int = Field(50, gt=0, description="the most steps")
     classes: int = Field(10, gt=1, description="how many of the top clean classes to consider")
     overshoot: float = Field(0.02, ge=0, description="how far past the boundary to aim")
+    # Classes' slopes differ little, so one that is much further behind is never the nearest.
+    reach: float = Field(
+        2, ge=0, description="skip a class this many times as far behind as the nearest; 0 none"
+    )
 
     def passes(self) -> float:
         return 4 * self.classes  # few images take more than four steps
@@ -39,10 +43,7 @@ class DeepFool(MinimalAttack[DeepFoolState]):
         )
 
     def step(self, model: Oracle, task: Task, state: DeepFoolState) -> Tensor:
-        def leads(logits: Tensor, labels: Tensor) -> Tensor:
-            return logits.gather(1, state.rivals) - logit_of(logits, labels)[:, None]
-
-        fooled, gaps, gradients = model.gradients(state.pixels, leads)
+        fooled, gaps, gradients = model.leads(state.pixels, state.rivals, self.reach or torch.inf)
         slopes = gradients.flatten(2).square().sum(2).sqrt()
         distance, nearest = (gaps.abs() / slopes.clamp_min(TINY)).clamp_max(1e9).min(1)
         direction = steepest(gradients[torch.arange(len(nearest)), nearest], "l2")

@@ -1,6 +1,7 @@
 """Random numbers that depend on a row's own seed and on nothing else in its batch."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,15 +24,24 @@ def uniform_in_ball(like: Tensor, seeds: Tensor, norm: Norm) -> Tensor:
 
 
 def uniforms(seeds: Tensor, step: Tensor, count: int) -> Tensor:
-    """Row × count numbers in [0, 1), new at each step, with no generator to keep for each row.
+    """Row × count numbers in [0, 1), new at each step."""
+    return _shift_right(_stream(seeds, step, count), 40).div(2**24)
 
-    They are the top 24 bits of the SplitMix64 stream that starts at the row's seed.
-    """
+
+def normals(seeds: Tensor, step: Tensor, shape: Sequence[int]) -> Tensor:
+    """Standard normal numbers for each row, new at each step. Each uses 16 random bits."""
+    count = math.prod(shape)
+    bits = _stream(seeds, step, math.ceil(count / 4)).view(torch.int16)[:, :count]
+    return (bits + 0.5).div_(2**15).erfinv_().mul_(2**0.5).reshape(-1, *shape)
+
+
+def _stream(seeds: Tensor, step: Tensor, count: int) -> Tensor:
+    """SplitMix64 from each row's seed: any stretch of it can be had with no generator to keep."""
     position = step[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
     mixed = seeds[:, None] + position * _signed(0x9E3779B97F4A7C15)
     mixed = (mixed ^ _shift_right(mixed, 30)) * _signed(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ _shift_right(mixed, 27)) * _signed(0x94D049BB133111EB)
-    return _shift_right(mixed, 40).div(2**24)
+    return torch.bitwise_xor(mixed, _shift_right(mixed, 31))
 
 
 def _signed(constant: int) -> int:

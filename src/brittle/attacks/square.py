@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from brittle.access import Access
 from brittle.attacks.base import BENCHMARK_RADII, IterativeAttack, Oracle, State, Task
 from brittle.attacks.geometry import TINY, choose, length, per_row, project, steepest
 from brittle.attacks.losses import lead
@@ -32,14 +33,17 @@ class Square(IterativeAttack[SquareState]):
 
     title = "Square"
     radii = BENCHMARK_RADII
-    uses_gradients = False
+    access = Access.SCORES
 
-    queries: int = Field(5000, gt=0, description="proposals at each radius")
+    queries: int = Field(5000, gt=1, description="the most queries at each radius")
     area: float = Field(
         default=0.8, gt=0, le=1, description="the first window's share of the image"
     )
 
     def passes(self) -> float:
+        return self.queries
+
+    def budget(self) -> int:
         return self.queries
 
     def start(self, model: Oracle, task: Task) -> SquareState:
@@ -69,12 +73,13 @@ class Square(IterativeAttack[SquareState]):
             donor = _window(sides[stage], chance[:, 2:4], height, width)
             proposal = _move_mass(task, state.pixels - task.clean, bump, window.mask, donor.mask)
 
-        score = lead(model.ask(proposal).logits, task.label)
+        changed = (proposal != state.pixels).flatten(1).any(1)  # a small window often isn't
+        score = lead(model.ask(proposal, changed).logits, task.label)
         better = score > state.lead
         state.pixels = choose(better, proposal, state.pixels)
         state.lead = torch.where(better, score, state.lead)
         state.step = state.step + 1
-        return state.step >= self.queries
+        return state.step + 1 >= self.queries  # the start took one
 
 
 def _signs(chance: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from brittle.data.folders import open_folder
+from brittle.data.imagenet_c import open_released, released_folders
 from brittle.data.memory import open_memory
 from brittle.data.neurips import download_neurips
 from brittle.data.sample import open_sample
@@ -30,6 +31,8 @@ def open_source(data: Any) -> Source:
             f"{did_you_mean(str(path), ['neurips2017', *neighbours])} "
             "The data is a folder of images, a CSV label sheet, or neurips2017."
         )
+    if folders := released_folders(path):
+        return open_released(path, folders)
     sheets = [sheet for sheet in sorted(path.glob("*.csv")) if is_neurips_sheet(sheet)]
     if len(sheets) > 1 and path / "images.csv" not in sheets:
         raise BrittleError(f"{path} holds several NeurIPS-2017 sheets. Give the path of one.")

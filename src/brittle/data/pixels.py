@@ -2,12 +2,15 @@
 
 import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torchvision.transforms import functional
+
+from brittle.errors import BrittleError
 
 PHOTO_CROP = 0.875
 
@@ -19,6 +22,16 @@ def decode(content: bytes) -> Image.Image:
         return as_viewed(Image.open(io.BytesIO(content)))
     except UnidentifiedImageError:
         raise ValueError("not an image in a format that Pillow reads") from None
+
+
+def read_image(file: Path) -> Image.Image:
+    try:
+        return decode(file.read_bytes())
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BrittleError(
+            f"{file} can't be read: {cause}. Mend it, and run this again."
+        ) from error
 
 
 def as_viewed(image: Image.Image) -> Image.Image:

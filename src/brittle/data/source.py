@@ -31,6 +31,7 @@ class Source(ABC):
     classes: tuple[str, ...] = ()  # the source's own order of its class names
     crop: float = PHOTO_CROP
     shape: tuple[int, ...] | None = None  # channels × height × width, if it is already tensors
+    size: tuple[int, int] | None = None  # if its images must be taken at their own size
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -68,12 +68,14 @@ def _search(
     if model is plain or first.verdict.fooled or not (first.overruled or first.verdict is FAILED):
         return first
     second = yield Request(Search(attack, plain, stop_early), task)
-    return _together([first, second], second)
+    # A query count is what an attacker would have asked of the model, not of its copy.
+    return second if attack.counted() else _together([first, second], second)
 
 
 def _together(tried: list[Outcome], deciding: Outcome) -> Outcome:
     return replace(
         deciding,
         queries=sum(outcome.queries for outcome in tried),
+        probes=sum(outcome.probes for outcome in tried),
         zero_gradient=any(outcome.zero_gradient for outcome in tried),
     )

@@ -8,10 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from brittle.report.curves import Curve
-from brittle.report.statistics import ALPHA, wilson
+from brittle.report.statistics import bootstrap, wilson
 from brittle.report.summary import Row, Value, row, share
-
-RESAMPLES = 1000
 
 
 def image_classes(records: pd.DataFrame, names: dict[str, list[str]]) -> pd.Series:
@@ -38,19 +36,16 @@ def class_rows(curve: Curve, classes: pd.Series) -> Iterator[Row]:
                 yield row(curve, a, _wins(ours, theirs), radius, b)
 
 
-def _cosine(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> NDArray[np.float64]:
-    lengths = np.linalg.norm(ours, axis=-1) * np.linalg.norm(theirs, axis=-1)
-    return np.asarray((ours * theirs).sum(-1) / np.where(lengths > 0, lengths, np.nan))
-
-
 def _similarity(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> Value:
     """Undefined if a model has no image right. The interval is a bootstrap over the classes."""
-    value, count = float(_cosine(ours, theirs)), len(ours)
-    if np.isnan(value):
-        return Value("cosine_similarity", value, 0.0, 1.0, count)
-    picks = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
-    low, high = np.nanquantile(_cosine(ours[picks], theirs[picks]), [ALPHA / 2, 1 - ALPHA / 2])
-    return Value("cosine_similarity", value, min(low, value), max(high, value), count)
+
+    def cosine(weights: NDArray[np.float64]) -> float:
+        lengths = np.sqrt((weights @ ours**2) * (weights @ theirs**2))
+        return float(weights @ (ours * theirs) / lengths) if lengths else np.nan
+
+    if not (ours.any() and theirs.any()):
+        return Value("cosine_similarity", np.nan, 0.0, 1.0, len(ours))
+    return Value("cosine_similarity", *bootstrap(cosine, len(ours)), len(ours))
 
 
 def _wins(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> Value:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from brittle.radii import NORM_NAMES
 from brittle.records import Description, Status
 from brittle.store.manifest import MeasurementEntry
 
@@ -34,8 +33,7 @@ class Curve:
 
     @property
     def heading(self) -> str:
-        title, norm = self.about.title, self.about.norm
-        return f"{title}, {NORM_NAMES[norm]}" if norm else title
+        return self.about.heading
 
     @property
     def radii(self) -> list[float]:
@@ -125,7 +123,7 @@ def _worst_scores(clean: Scores, ran: list[tuple[Curve, Scores]]) -> Scores:
     if searches := [s.distance.loc[images] for _, s in ran if s.distance is not None]:
         distance = least.mask(np.isinf(least) & np.any([d.isna() for d in searches], axis=0))
     failures = np.any([scores.numerical_failure.loc[images] for _, scores in ran], axis=0)
-    studies = frozenset(curve.about.study for curve, _ in ran)
+    studies = frozenset().union(*(scores.studies for _, scores in ran))
     return Scores(pd.DataFrame(right), breaks, pd.Series(failures, images), distance, studies)
 
 

@@ -2,12 +2,14 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import cycle
-from typing import Any, NamedTuple
+from textwrap import fill
+from typing import Any, NamedTuple, cast
 
 import matplotlib as mpl
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
@@ -15,6 +17,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from brittle.radii import NORM_NAMES, format_radius
 from brittle.report.analysis import Analysis
 from brittle.report.curves import Curve
+from brittle.report.formats import Drawing
 from brittle.report.statistics import wilson
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, without their pale yellow.
@@ -31,8 +34,6 @@ STYLE: Any = {
     "font.size": 10,
 }
 UNDATED: Any = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
-
-Drawing = Callable[[Axes], dict[str, Any]]  # draws, and returns the legend's handles by name
 
 
 class Look(NamedTuple):
@@ -53,7 +54,8 @@ def render(draw: Drawing) -> dict[str, bytes]:
         if handles := draw(axes):
             axes.legend(
                 handles.values(), handles, frameon=False, loc="upper center",
-                bbox_to_anchor=(0.5, -0.18), ncols=2 if len(handles) > 3 else 1,
+                bbox_to_anchor=(0.5, -0.6 / figure.get_figheight()),
+                ncols=2 if len(handles) > 3 else 1,
             )  # fmt: skip
         files = {}
         for kind, metadata in UNDATED.items():
@@ -61,6 +63,33 @@ def render(draw: Drawing) -> dict[str, bytes]:
             figure.savefig(content, format=kind, dpi=160, bbox_inches="tight", metadata=metadata)
             files[kind] = content.getvalue()
     return files
+
+
+def band(axes: Axes, look: Look, x: Any, rows: Any, scale: float = 100, **style: Any) -> Any:
+    """A model's line through summary rows, with their intervals."""
+    value, low, high = (scale * np.asarray(rows[key], float) for key in ("value", "low", "high"))
+    axes.fill_between(x, low, high, color=look.color, alpha=0.14, lw=0)
+    return axes.plot(x, value, markersize=5, **look._asdict(), **style)[0]
+
+
+def panels(axes: Axes, pictures: dict[str, Any], scale: str = "", **style: Any) -> dict[str, Any]:
+    """Pictures side by side in place of `axes`. `scale` names their shared colour bar."""
+    figure, across = cast(Figure, axes.figure), min(len(pictures), 4)
+    down = -(-len(pictures) // across)
+    axes.remove()
+    figure.set_layout_engine("constrained")
+    figure.set_size_inches(2 * across + bool(scale), 2.2 * down)
+    drawn = []
+    for index, (title, picture) in enumerate(pictures.items(), 1):
+        panel = figure.add_subplot(down, across, index)
+        drawn.append(panel.imshow(picture, **style))
+        panel.set_title(fill(title, 24), fontsize="small")
+        panel.tick_params(labelsize="x-small")
+        if "extent" not in style:
+            panel.set_axis_off()
+    if scale:
+        figure.colorbar(drawn[0], ax=figure.axes, label=scale, shrink=0.8 / down**0.5)
+    return {}
 
 
 def radius_axes(axes: Axes, norm: str) -> float:
@@ -78,14 +107,8 @@ def accuracy_against_radius(analysis: Analysis, curve: Curve, axes: Axes) -> dic
     clean = analysis.values(analysis.clean, "accuracy").fillna({"eps": 0.0})
     values, look, handles = analysis.values(curve, "accuracy"), looks(analysis.manifest.models), {}
     for model in curve.models:
-        points = [t.loc[t.model == model, ["eps", "value", "low", "high"]] for t in (clean, values)]
-        radius, value, low, high = np.concatenate(points).astype(float).T
-        (handles[model],) = axes.plot(
-            scale * radius, 100 * value, markersize=5, **look[model]._asdict()
-        )
-        axes.fill_between(
-            scale * radius, 100 * low, 100 * high, color=look[model].color, alpha=0.14, lw=0
-        )
+        rows = pd.concat([table[table.model == model] for table in (clean, values)])
+        handles[model] = band(axes, look[model], scale * rows.eps, rows)
     ticks = [scale * radius for radius in curve.radii if radius]
     if ticks and ticks[-1] > 8 * ticks[0]:
         axes.set_xscale("symlog", linthresh=ticks[0], linscale=0.4)
@@ -105,12 +128,9 @@ def whole_curve(analysis: Analysis, curve: Curve, axes: Axes) -> dict[str, Any]:
     for model, distances in known.items():
         count = len(distances)
         right = count - np.searchsorted(distances, radii, side="right")
-        low, high = 100 * np.array([wilson(k, count) for k in right]).T
-        style = look[model]._asdict()
-        (handles[model],) = axes.plot(
-            scale * radii, 100 * right / count, markevery=50, markersize=5, **style
-        )
-        axes.fill_between(scale * radii, low, high, color=look[model].color, alpha=0.14, lw=0)
+        low, high = np.array([wilson(k, count) for k in right]).T
+        rows = {"value": right / count, "low": low, "high": high}
+        handles[model] = band(axes, look[model], scale * radii, rows, markevery=50)
     axes.set_title("From each image's least distance", fontsize="medium")
     return handles
 
@@ -127,9 +147,25 @@ def ranked_classes(analysis: Analysis, curve: Curve, radius: float, axes: Axes) 
     )
     for model, rows in values[values.eps == radius].groupby("model", sort=False):
         rows, rank = rows.sort_values(["value", "n"], ascending=False), np.arange(1, len(rows) + 1)
-        style = {"markevery": 1 + len(rows) // 20, "markersize": 5, **look[model]._asdict()}
-        (handles[model],) = axes.plot(rank, 100 * rows.value, **style)
-        axes.fill_between(
-            rank, 100 * rows.low, 100 * rows.high, color=look[model].color, alpha=0.14, lw=0
-        )
+        handles[model] = band(axes, look[model], rank, rows, markevery=1 + len(rows) // 20)
     return handles
+
+
+def against_queries(analysis: Analysis, curve: Curve, metric: str, axes: Axes) -> dict[str, Any]:
+    norm, values = curve.about.norm, analysis.values(curve, metric)
+    if metric == "fooled_by_queries":
+        radius_axes(axes, norm)
+        values, scale = values[values.eps == curve.radii[-1]], 100
+        axes.set_ylabel(f"Fooled within {format_radius(curve.radii[-1], norm)} (%)")
+    else:
+        scale = 255 if norm == "linf" else 1
+        axes.set_ylabel(f"Median {NORM_NAMES[norm]} distance" + " (×1/255)" * (norm == "linf"))
+        if np.isfinite(values.value).any():
+            axes.set_yscale("log")
+    axes.set_xlabel("Queries")
+    axes.set_xscale("log")
+    look = looks(analysis.manifest.models)
+    return {
+        model: band(axes, look[model], rows.condition.astype(int), rows, scale, markevery=3)
+        for model, rows in values.groupby("model", sort=False)
+    }

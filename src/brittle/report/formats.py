@@ -1,10 +1,12 @@
-"""A table of text, and its Markdown, LaTeX and CSV forms."""
+"""What a report is made of, sections and tables, and a table's Markdown, LaTeX and CSV forms."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
+from matplotlib.axes import Axes
 
 
 class Cell(NamedTuple):
@@ -27,6 +29,18 @@ class Table:
     corner: str = "Model"
     # In the terminal: on its side, or as it is. A folded table is long, and is left to the page.
     layout: Literal["turned", "upright", "folded"] = "turned"
+
+
+Drawing = Callable[[Axes], dict[str, Any]]  # draws, and returns the legend's handles by name
+
+
+@dataclass(frozen=True)
+class Section:
+    key: str
+    heading: str
+    text: str
+    tables: list[Table]
+    drawings: dict[str, Drawing] = field(default_factory=dict)  # by their files' name
 
 
 def _grid(table: Table) -> list[list[str]]:

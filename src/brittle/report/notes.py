@@ -1,12 +1,12 @@
 """What a reader should know about a run's data and its completeness."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
 from brittle.errors import some_of
-from brittle.records import Status
-from brittle.report.curves import Curve
+from brittle.records import RELEASED, Status
+from brittle.report.grids import Grid
 from brittle.store.manifest import Manifest, Note
 
 FEW_IMAGES = 30
@@ -43,25 +43,47 @@ def class_notes(summary: pd.DataFrame) -> Iterator[str]:
         )
 
 
+def grid_notes(grid: Grid, manifest: Manifest, summary: pd.DataFrame) -> Iterator[str]:
+    about, (_, height, width) = grid.about, manifest.data.shape
+    yield from about.notes
+    sources = {model: {place.source for place in cells} for model, cells in grid.models.items()}
+    able = {m for m in grid.models if manifest.models[m].access == "gradients"}
+    if about.kind in ("transfer", "universal") and not about.settings.get("saved"):
+        if unable := [model for model in grid.models if model not in able]:
+            yield f"{about.title}: with no gradient, {some_of(unable)} can only be a target."
+        if any(able - its for its in sources.values()):
+            yield f"{about.title} lacks some pairs of models. Run them all in one command."
+    if about.kind != "corruptions":
+        return
+    if (
+        manifest.data.kind != RELEASED
+        and not 160 <= min(height, width) <= max(height, width) <= 320
+    ):
+        yield (
+            f"The corruptions' strengths are made for 224 px, and don't suit {height} × {width} "
+            "images: blurs and warps are harsher on smaller ones, and milder on larger ones."
+        )
+    if about.view["baseline"] and not (summary.metric == "mce").any():
+        yield f"There is no mCE: {about.view['baseline']} has no error under some corruption."
+
+
 def model_notes(
-    name: str, manifest: Manifest, curves: Sequence[Curve], records: pd.DataFrame
+    name: str, manifest: Manifest, done: Mapping[str, Mapping[str, int]], records: pd.DataFrame
 ) -> Iterator[Note]:
+    """`done` has the images that are finished, by measurement and model."""
     missed = []
-    for curve in curves:
-        asked = manifest.measurements[curve.about.key].images.get(name, 0)
-        done = len(curve.models[name].right) if name in curve.models else 0
-        if not asked:
-            missed.append(curve.heading)
-        elif done < asked:
+    for key, entry in manifest.measurements.items():
+        asked, count = entry.images.get(name, 0), done.get(key, {}).get(name, 0)
+        if not asked and entry.kind != "spectrum":
+            missed.append(entry.heading)
+        elif count < asked:
             text = (
-                f"{curve.heading} is unfinished, and is scored on {done} of {asked} images. "
+                f"{entry.heading} is unfinished, and is scored on {count} of {asked} images. "
                 "Run its command again to finish it."
             )
             yield Note(text=text, model=name)
     if missed:
-        text = (
-            f"It hasn't met {'; '.join(missed)}, so its worst case can't be set beside the others'."
-        )
+        text = f"It hasn't met {'; '.join(missed)}, so it can't be set beside the others in all."
         yield Note(text=text, model=name)
     invalid = records[(records.model == name) & (records.status == Status.INVALID)]
     for study, rows in invalid.groupby("study"):

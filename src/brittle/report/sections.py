@@ -1,25 +1,30 @@
 """What each study shows. The page, the terminal and the files all draw on this one list."""
 
-from dataclasses import dataclass, field
 from functools import partial
 
 from brittle.report import figures, tables
 from brittle.report.analysis import Analysis
+from brittle.report.corruptions import corruptions_section
 from brittle.report.curves import Curve
-from brittle.report.formats import Table
+from brittle.report.formats import Section
+from brittle.report.frequencies import filters_section, fourier_section, spectra_section
+from brittle.report.matrices import matrix_section
 
-
-@dataclass(frozen=True)
-class Section:
-    key: str
-    heading: str
-    text: str
-    tables: list[Table]
-    drawings: dict[str, figures.Drawing] = field(default_factory=dict)  # by their files' name
+GRID_SECTIONS = {
+    "transfer": matrix_section,
+    "universal": matrix_section,
+    "corruptions": corruptions_section,
+    "frequency": filters_section,
+    "fourier": fourier_section,
+}
 
 
 def sections(analysis: Analysis) -> list[Section]:
-    return [_section(analysis, curve) for curve in analysis.curves]
+    return [
+        *(_section(analysis, curve) for curve in analysis.curves),
+        *(GRID_SECTIONS[grid.about.kind](analysis, grid) for grid in analysis.grids),
+        *(spectra_section(analysis, spectra) for spectra in analysis.spectra if spectra.models),
+    ]
 
 
 def _section(analysis: Analysis, curve: Curve) -> Section:
@@ -30,6 +35,12 @@ def _section(analysis: Analysis, curve: Curve) -> Section:
     if curve.distances:
         section.tables.append(tables.distances(analysis, curve))
         section.drawings[f"{key}-distances"] = partial(figures.whole_curve, analysis, curve)
+    if curve.about.counted:
+        section.tables.append(tables.queries(analysis, curve))
+        for metric in ("fooled_by_queries", "median_distance_by_queries"):
+            if len(analysis.values(curve, metric)):
+                draw = partial(figures.against_queries, analysis, curve, metric)
+                section.drawings[f"{key}-{metric}"] = draw
     if any(curve is headline for headline in analysis.headlines):
         section.tables.append(tables.tallies(analysis, curve))
     if kind == "classwise":

@@ -73,10 +73,15 @@ def curve_rows(curve: Curve, clean: Curve) -> Iterator[Row]:
             yield from _tallies(curve, model, scores)
 
 
-def _distances(distance: pd.Series) -> Iterator[Value]:
-    attacked, found = distance[distance > 0].to_numpy(), distance[distance < np.inf].to_numpy()
+def median_distance(metric: str, distance: pd.Series) -> Value:
+    attacked = distance[distance > 0].to_numpy()
     median = np.median(attacked) if len(attacked) else np.nan
-    yield Value("median_distance", median, *median_interval(attacked, floor=0), len(attacked))
+    return Value(metric, median, *median_interval(attacked, floor=0), len(attacked))
+
+
+def _distances(distance: pd.Series) -> Iterator[Value]:
+    yield median_distance("median_distance", distance)
+    found = distance[distance < np.inf].to_numpy()
     mean = found.mean() if len(found) else np.nan
     yield Value("mean_distance", mean, *mean_interval(found), len(found))
     yield count("not_found", np.isinf(distance))

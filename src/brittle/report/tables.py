@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from brittle.radii import format_distance, format_radius
-from brittle.report.analysis import Analysis
+from brittle.report.analysis import Analysis, Described
 from brittle.report.curves import Curve
 from brittle.report.formats import BLANK, Cell, Table
+from brittle.report.grids import Grid
 
 EXTREMES = 5  # classes shown from each end of a long ranking
 
 
-def _percent(row: Any, images: int | None = None) -> Cell:
+def percent(row: Any, images: int | None = None) -> Cell:
     """The cell gives its own n, unless that is `images`."""
     if row is None or not row.n:
         return BLANK if row is None else Cell("–", "n = 0")
@@ -21,7 +22,7 @@ def _percent(row: Any, images: int | None = None) -> Cell:
     return Cell(f"{100 * row.value:.1f}", f"{100 * row.low:.1f}–{100 * row.high:.1f}{count}")
 
 
-def _lookup(analysis: Analysis, curve: Curve, metric: str, *keys: str) -> dict[Any, Any]:
+def lookup(analysis: Analysis, curve: Described, metric: str, *keys: str) -> dict[Any, Any]:
     """A metric's rows by model and the given columns. An empty radius is 0."""
     rows = analysis.values(curve, metric).fillna({"eps": 0.0}).itertuples()
     return {(row.model, *(getattr(row, key) for key in keys)): row for row in rows}
@@ -32,10 +33,10 @@ def _radii(curve: Curve) -> list[str]:
 
 
 def accuracy(analysis: Analysis, curve: Curve) -> Table:
-    found = _lookup(analysis, curve, "accuracy", "eps")
+    found = lookup(analysis, curve, "accuracy", "eps")
     rows = {
         model: [
-            *(_percent(found.get((model, radius)), len(scores.right)) for radius in curve.radii),
+            *(percent(found.get((model, radius)), len(scores.right)) for radius in curve.radii),
             Cell(str(len(scores.right))),
         ]
         for model, scores in curve.models.items()
@@ -53,7 +54,7 @@ def distances(analysis: Analysis, curve: Curve) -> Table:
         return Cell(value, f"{low}–{high}, n = {row.n}") if row.n else BLANK
 
     metrics = ("median_distance", "mean_distance", "not_found")
-    median, mean, missed = (_lookup(analysis, curve, metric) for metric in metrics)
+    median, mean, missed = (lookup(analysis, curve, metric) for metric in metrics)
     rows = {
         key[0]: [cell(median[key]), cell(mean[key]), Cell(f"{missed[key].value:.0f}")]
         for key in median
@@ -66,15 +67,15 @@ def distances(analysis: Analysis, curve: Curve) -> Table:
 
 
 def tallies(analysis: Analysis, curve: Curve) -> Table:
-    broken = _lookup(analysis, curve, "broken", "condition", "eps")
-    alone = _lookup(analysis, curve, "broken_alone", "condition", "eps")
+    broken = lookup(analysis, curve, "broken", "condition", "eps")
+    alone = lookup(analysis, curve, "broken_alone", "condition", "eps")
 
     def cell(model: str, attack: str, radius: float) -> Cell:
         if (key := (model, attack, radius)) not in broken:
             return BLANK
         ran = any(
             other.covers(radius) and attack in other.about.attacks and model in other.models
-            for other in analysis.attacks
+            for other in analysis.threats
             if other.about.norm == curve.about.norm
         )
         only = f"{alone[key].value:.0f}" if alone[key].value else ""
@@ -94,22 +95,46 @@ def tallies(analysis: Analysis, curve: Curve) -> Table:
 
 
 def png_survival(analysis: Analysis, curve: Curve) -> Table:
-    found = _lookup(analysis, curve, "png_survival", "eps")
+    found = lookup(analysis, curve, "png_survival", "eps")
     radii, columns = curve.radii, _radii(curve)
     if curve.about.kind == "distance":
         radii, columns = [0.0], ["Still fooling"]
-    rows = {model: [_percent(found.get((model, r))) for r in radii] for model in curve.models}
+    rows = {model: [percent(found.get((model, r))) for r in radii] for model in curve.models}
     caption = f"{curve.heading}: % of the exported examples that still succeed as 8-bit PNG"
     return Table(f"{curve.about.key}-png", caption, columns, rows)
 
 
+def queries(analysis: Analysis, curve: Curve) -> Table:
+    mean, fooled = (lookup(analysis, curve, metric, "eps") for metric in ("mean_queries", "fooled"))
+    columns = {"Mean queries": (mean, 0.0)}
+    if curve.about.kind != "distance":
+        columns = {
+            f"{title} at {format_radius(radius, curve.about.norm)}": (found, radius)
+            for radius in curve.radii
+            for title, found in (("% fooled", fooled), ("Mean queries", mean))
+        }
+    rows = {
+        model: [
+            percent(found.get((model, at)))
+            if found is fooled
+            else number(found.get((model, at)), 0)
+            for found, at in columns.values()
+        ]
+        for model in curve.models
+    }
+    caption = f"{curve.heading}: the queries that a successful search made"
+    if curve.about.counted == "probes":
+        caption += ", counted as its authors do, without the label tests"
+    return Table(f"{curve.about.key}-queries", caption, list(columns), rows)
+
+
 def by_class(analysis: Analysis, curve: Curve, radius: float, name: str) -> Iterator[Table]:
     models, at = list(curve.models), f"at {format_radius(radius, curve.about.norm)}"
-    found = _lookup(analysis, curve, "class_accuracy", "condition", "eps")
+    found = lookup(analysis, curve, "class_accuracy", "condition", "eps")
     values = analysis.values(curve, "class_accuracy")
     means = values[values.eps == radius].groupby("condition").value.mean()
     ranked = {
-        f"{rank}. {title}": [_percent(found.get((model, title, radius))) for model in models]
+        f"{rank}. {title}": [percent(found.get((model, title, radius))) for model in models]
         for rank, title in enumerate(means.sort_values(ascending=False, kind="stable").index, 1)
     }
     caption = f"Classes from most to least robust {at}: accuracy in %"
@@ -128,12 +153,22 @@ def by_class(analysis: Analysis, curve: Curve, radius: float, name: str) -> Iter
             ("cosine_similarity", 3, f"Cosine similarity of the class accuracies {at}"),
             ("classes_won", 0, f"Classes, of {len(ranked)}, where the row beats the column {at}"),
         ):
-            pairs = _lookup(analysis, curve, metric, "condition", "eps")
-            rows = {a: [_number(pairs.get((a, b, radius)), digits) for b in models] for a in models}
+            pairs = lookup(analysis, curve, metric, "condition", "eps")
+            rows = {a: [number(pairs.get((a, b, radius)), digits) for b in models] for a in models}
             yield Table(f"{name}-{metric}", caption, models, rows, layout="upright")
 
 
-def _number(row: Any, digits: int) -> Cell:
+def number(row: Any, digits: int) -> Cell:
     if row is None or np.isnan(row.value):
         return BLANK
     return Cell(f"{row.value:.{digits}f}", f"{row.low:.{digits}f}–{row.high:.{digits}f}")
+
+
+def by_condition(
+    analysis: Analysis, grid: Grid, metric: str, conditions: list[str], name: str, corner: str
+) -> Table:
+    found, models = lookup(analysis, grid, metric, "condition"), list(grid.models)
+    images = max(len(grid.images(model)) for model in models)
+    rows = {c: [percent(found.get((model, c)), images) for model in models] for c in conditions}
+    caption = f"{grid.heading}, {images} images: {metric.replace('_', ' ')} in %"
+    return Table(name, caption, models, rows, corner, "folded" if len(rows) > 20 else "upright")

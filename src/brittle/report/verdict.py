@@ -6,10 +6,24 @@ from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 from brittle.radii import NORM_NAMES, format_distance, format_radius
 from brittle.report.analysis import Analysis
 from brittle.report.comparisons import UNDECIDED
 from brittle.report.curves import Curve
+from brittle.report.grids import Grid
+
+GRID_WORDS = {
+    "transfer": ("transferred examples", "Mean accuracy on the examples made on the other models."),
+    "universal": (
+        "other models' universal perturbations",
+        "Mean accuracy under the perturbations fitted on the other models.",
+    ),
+    "corruptions": ("corruptions", "Mean accuracy over the corruptions and severities."),
+    "frequency": ("frequency filters", "Mean accuracy over all the filters and bandwidths."),
+    "fourier": ("Fourier noise", "Mean accuracy over the frequencies of the map."),
+}
 
 
 @dataclass(frozen=True)
@@ -31,14 +45,27 @@ class Yardstick(NamedTuple):
 
 
 def verdicts(analysis: Analysis) -> list[Verdict]:
-    """One or two for each norm, or one on clean accuracy if no attack ran."""
-    curves = analysis.headlines or [analysis.clean]
-    return [_verdict(analysis, curve, stick) for curve in curves for stick in _yardsticks(curve)]
+    """One or two for each norm and one for each other study, or else one on clean accuracy."""
+    found = [_verdict(analysis, c, stick) for c in analysis.headlines for stick in _yardsticks(c)]
+    for grid in analysis.grids:
+        if not _overall(analysis.values(grid, "mean_accuracy")).empty:
+            under, basis = GRID_WORDS[grid.about.kind]
+            ends = (f"is {end} accurate under {under}" for end in ("least", "most"))
+            found.append(
+                _verdict(analysis, grid, Yardstick("mean_accuracy", basis, next(ends), next(ends)))
+            )
+    if not found and analysis.has_clean:
+        return [_verdict(analysis, analysis.clean, *_yardsticks(analysis.clean))]
+    return found
+
+
+def _overall(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table.condition == ""]
 
 
 def _yardsticks(curve: Curve) -> Iterator[Yardstick]:
     if not (norm := curve.about.norm):
-        basis = "Clean accuracy; no attack has run."
+        basis = "Accuracy on the clean images."
         yield Yardstick("accuracy", basis, "is least accurate", "is most accurate")
         return
     low, high = (format_radius(curve.radii[end], norm) for end in (0, -1))
@@ -53,11 +80,11 @@ def _yardsticks(curve: Curve) -> Iterator[Yardstick]:
         yield Yardstick("median_distance", basis, next(ends), next(ends), show, show, "")
 
 
-def _verdict(analysis: Analysis, curve: Curve, stick: Yardstick) -> Verdict:
-    values = analysis.values(curve, stick.metric)
+def _verdict(analysis: Analysis, curve: Curve | Grid, stick: Yardstick) -> Verdict:
+    values = _overall(analysis.values(curve, stick.metric))
     values = values.sort_values("value", kind="stable", na_position="first")
     models, doubts = list(values.model), analysis.doubts if curve.about.norm else {}
-    rows = analysis.tests(curve, stick.metric).itertuples()
+    rows = _overall(analysis.tests(curve, stick.metric)).itertuples()
     tests = {frozenset((test.model_a, test.model_b)): test for test in rows}
 
     def always(model: str, wins: bool) -> bool:
@@ -94,7 +121,9 @@ def _figure(row: Any, stick: Yardstick) -> str:
     return f"{value} (95% interval {low} to {high}, n = {row.n})"
 
 
-def _alone(analysis: Analysis, curve: Curve, stick: Yardstick, row: Any) -> str:
+def _alone(analysis: Analysis, curve: Curve | Grid, stick: Yardstick, row: Any) -> str:
+    if isinstance(curve, Grid):
+        return f"{row.model} is right on {row.value:.1%} under {GRID_WORDS[curve.about.kind][0]}."
     norm = curve.about.norm
     if stick.metric == "median_distance":
         return f"{row.model}'s median {NORM_NAMES[norm]} distance is {stick.show(row.value)}."
@@ -108,9 +137,11 @@ def _alone(analysis: Analysis, curve: Curve, stick: Yardstick, row: Any) -> str:
     return f"{text}, and on {point.value:.1%} at a radius of {format_radius(point.eps, norm)}."
 
 
-def _pair(analysis: Analysis, curve: Curve, stick: Yardstick, a: str, b: str, test: Any) -> str:
+def _pair(
+    analysis: Analysis, curve: Curve | Grid, stick: Yardstick, a: str, b: str, test: Any
+) -> str:
     if test is None:
-        alike = curve.models[a].studies == curve.models[b].studies
+        alike = isinstance(curve, Curve) and curve.models[a].studies == curve.models[b].studies
         reason = "they share no image to score" if alike else "they didn't meet the same attacks"
         return f"{a} against {b}: cannot tell, since {reason}."
     if analysis.manifest.data.kind == "sample":

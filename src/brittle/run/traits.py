@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from brittle.access import Access
 from brittle.engine.bench import Bench, probe_pixels
 from brittle.engine.judge import usable
 from brittle.store.manifest import Note
@@ -48,12 +49,17 @@ def trait_warnings(bench: Bench, pixels: Tensor) -> list[Note]:
             "Its output for an image depends on the other images of the batch, so its results are "
             "unreliable. Look for batch statistics in evaluation mode."
         )
+    checkpoint = bench.exact.checkpoint
     lone = torch.cat([first, bench.probe_logits])  # a single output has a column of zeros before it
-    if lone.shape[1] == 2 and (lone[:, 0] == 0).all() and ((lone >= 0) & (lone <= 1)).all():
+    if checkpoint.access is Access.LABELS:
+        pass  # its scores are made up from its answers
+    elif lone.shape[1] == 2 and (lone[:, 0] == 0).all() and ((lone >= 0) & (lone <= 1)).all():
         found["softmax"] = (
             "Its single output stays between 0 and 1, but is read as a logit, so the class never "
             "changes. If it ends in a sigmoid, remove that."
         )
+    elif checkpoint.access is Access.SCORES:
+        pass  # the rest are about gradients
     elif bench.gives_probabilities:
         found["softmax"] = (
             "Its outputs are probabilities, not logits. The attacks use their logarithm, but a "

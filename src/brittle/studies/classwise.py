@@ -1,6 +1,5 @@
 """The paper's Figure 1: PGD's accuracy for each class."""
 
-from dataclasses import replace
 from typing import Any
 
 from brittle.attacks.pgd import PGD
@@ -8,6 +7,7 @@ from brittle.plan import Measurement
 from brittle.radii import Norm
 from brittle.settings import Settings
 from brittle.studies.attack import AttackStudy
+from brittle.studies.base import Shape, described
 
 
 class ClasswiseStudy(AttackStudy):
@@ -22,7 +22,6 @@ class ClasswiseStudy(AttackStudy):
     def radii(self) -> dict[Norm, str]:
         return {"linf": "0.3/255", "l2": "0.25"}
 
-    def measurement(self, run: Settings, own: dict[str, Any]) -> Measurement:
-        plain = super().measurement(run, own)
-        changes = {"kind": "classwise", "title": "PGD by class", "method": self.summary}
-        return replace(plain, about=plain.about.model_copy(update=changes))
+    def measurements(self, run: Settings, own: dict[str, Any], shape: Shape) -> list[Measurement]:
+        (plain,) = super().measurements(run, own, shape)
+        return [described(plain, kind="classwise", title="PGD by class", method=self.summary)]

@@ -1,0 +1,92 @@
+"""Brendel, Rauber and Bethge, "Decision-Based Adversarial Attacks", 2018."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from brittle.access import Access
+from brittle.attacks.base import QUERY_RADII, MinimalAttack, Oracle, State, Task
+from brittle.attacks.geometry import TINY, choose, length, per_row
+from brittle.attacks.randomness import normals
+from brittle.attacks.starts import bisect, find_start
+from brittle.radii import Norm
+
+ADAPT_EVERY, FACTOR, CONVERGED = 10, 1.5, 1e-7
+
+
+@dataclass
+class BoundaryState(State):
+    started: Tensor
+    sideways: Tensor  # the two step sizes, as shares of the distance
+    inwards: Tensor
+    sideways_log: Tensor  # whether the last steps of each kind still fooled the model; NaN if none
+    inwards_log: Tensor
+
+
+class Boundary(MinimalAttack[BoundaryState]):
+    """Walks along the decision boundary towards the image. It sees only the predicted class."""
+
+    title = "Boundary"
+    access = Access.LABELS
+    radii: ClassVar[dict[Norm, str]] = {"l2": QUERY_RADII["l2"]}
+    paper: ClassVar[dict[str, Any]] = {}
+
+    steps: int = Field(25_000, gt=0, description="steps, at 1.1 queries each")
+    queries: int = Field(0, ge=0, description="the most queries; 0 allows all that the steps take")
+
+    def passes(self) -> float:
+        return min(1.1 * self.steps, self.queries or torch.inf)
+
+    def budget(self) -> int | None:
+        return self.queries or None
+
+    def start(self, model: Oracle, task: Task) -> BoundaryState:
+        far, started = find_start(model, task)
+        first = torch.full_like(task.radius, 0.01)
+        return BoundaryState(
+            pixels=bisect(model, task, far, started, "l2", halvings=8),
+            step=torch.zeros_like(task.label),
+            started=started,
+            sideways=first,
+            inwards=first,
+            sideways_log=first.new_full((len(first), 100), torch.nan),
+            inwards_log=first.new_full((len(first), 30), torch.nan),
+        )
+
+    def step(self, model: Oracle, task: Task, state: BoundaryState) -> Tensor:
+        clean, home = task.clean, task.clean - state.pixels
+        distance = length(home, "l2").clamp_min(1e-12)
+        noise = normals(task.seed, state.step, clean.shape[1:])
+        noise -= home * per_row((noise * home).flatten(1).sum(1) / distance**2)
+        noise *= per_row(state.sideways * distance / length(noise, "l2").clamp_min(TINY))
+        on_sphere = (clean + (noise - home) * per_row((1 + state.sideways**2).rsqrt())).clamp(0, 1)
+
+        reach = length(clean - on_sphere, "l2").clamp_min(1e-12)  # clipping may have shortened it
+        pull = (state.inwards * distance + reach - distance).clamp_min(0)
+        proposal = on_sphere.lerp(clean, per_row(pull / reach)).clamp(0, 1)
+        fooled = model.fools(proposal, state.started)
+        state.pixels = choose(fooled & ((reach - pull).abs() < distance), proposal, state.pixels)
+
+        state.step = state.step + 1
+        if (due := state.started & (state.step % ADAPT_EVERY == 0)).any():
+            _adapt(state, due, model.fools(on_sphere, due), fooled)
+        return (state.step >= self.steps) | (state.inwards < CONVERGED) | ~state.started
+
+
+def _adapt(state: BoundaryState, due: Tensor, sideways_held: Tensor, inwards_held: Tensor) -> None:
+    state.sideways_log, both = _review(state.sideways_log, due, sideways_held, 0.2, 0.5)
+    state.inwards_log, inwards = _review(state.inwards_log, due, inwards_held, 0.1, 0.25)
+    state.sideways, state.inwards = state.sideways * both, state.inwards * both * inwards
+
+
+def _review(
+    log: Tensor, due: Tensor, held: Tensor, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """The log with one more entry, and the factor for its step. A log that acts starts afresh."""
+    log = torch.where(due[:, None], torch.cat([log[:, 1:], held[:, None]], 1), log)
+    rate = log.mean(1)  # NaN until the log is full
+    change = (rate > high).float() - (rate < low).float()
+    return log.masked_fill(change[:, None] != 0, torch.nan), FACTOR**change

@@ -1,0 +1,1 @@
+"""Corruptions and frequency filters: pixels to pixels, knowing nothing of models."""

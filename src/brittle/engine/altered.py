@@ -1,0 +1,76 @@
+"""Judges images that were changed without asking this model: distorted, or attacked elsewhere."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from brittle.engine.bench import Bench, make_task
+from brittle.engine.judge import FAILED, judge
+from brittle.engine.outcomes import to_record
+from brittle.engine.pool import Outcome
+from brittle.engine.rows import chunks
+from brittle.plan import Case, Distort, Unit
+from brittle.records import ImageResult
+from brittle.seeding import keyed_seed
+
+
+class Altered(NamedTuple):
+    pixels: Tensor  # NaN in a row whose attack met a NaN
+    source: str = ""
+    condition: str = ""
+    radius: float = math.inf
+    zero_gradient: Sequence[bool] = ()
+    any_range: bool = False
+
+
+Alter = Callable[[Sequence[Case], Tensor], Iterator[Altered]]
+Made = dict[tuple[str, str], Tensor]  # 8-bit pixels by image and condition
+
+
+def run_altered(bench: Bench, unit: Unit, alter: Alter) -> Iterator[list[ImageResult]]:
+    study = unit.measurement.about.study
+    for cases in chunks(unit.cases, bench.batch_size):
+        clean, results = bench.pixels(cases), [ImageResult() for _ in cases]
+        for altered in alter(cases, clean):
+            task = make_task(unit, cases, clean, altered.radius)
+            verdicts = judge(bench.exact, task, altered.pixels, "linf", altered.any_range)
+            for row, (case, verdict) in enumerate(zip(cases, verdicts, strict=True)):
+                outcome = Outcome(FAILED if case.label is None else verdict)
+                broke = verdict.fooled and altered.source and case.clean_prediction == case.label
+                record = replace(
+                    to_record(unit, case, altered.radius, outcome),
+                    source=altered.source,
+                    condition=altered.condition,
+                    attack=study if broke else "",
+                    zero_gradient=any(altered.zero_gradient[row : row + 1]),
+                )
+                results[row].records.append(
+                    record if altered.source else replace(record, distance=None)
+                )
+            yield []
+        yield results
+
+
+def distorted(unit: Unit, job: Distort, made: Made | None = None) -> Alter:
+    """With `made`, an image that an earlier model met is taken from there."""
+
+    def alter(cases: Sequence[Case], clean: Tensor) -> Iterator[Altered]:
+        items = [case.item for case in cases]
+        for name, distortion in job.conditions.items():
+            key = (unit.seed, unit.measurement.key, name)
+            seeds = torch.tensor([keyed_seed(*key, item.id) for item in items], device=clean.device)
+            if made is None:
+                yield Altered(distortion(items, clean, seeds), condition=name)
+                continue
+            if new := [row for row, item in enumerate(items) if (item.id, name) not in made]:
+                pixels = distortion([items[row] for row in new], clean[new], seeds[new])
+                levels = (255 * pixels).round().to("cpu", torch.uint8)
+                made.update(zip([(items[row].id, name) for row in new], levels, strict=True))
+            levels = torch.stack([made[item.id, name] for item in items])
+            yield Altered(levels.to(clean.device) / 255, condition=name)
+
+    return alter

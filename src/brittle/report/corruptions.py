@@ -1,0 +1,60 @@
+"""The corruptions study's tables and figure."""
+
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from brittle.report.analysis import Analysis
+from brittle.report.figures import looks
+from brittle.report.formats import Section, Table
+from brittle.report.grids import Grid, family
+from brittle.report.tables import by_condition, lookup, number, percent
+
+
+def corruptions_section(analysis: Analysis, grid: Grid) -> Section:
+    key, names = grid.about.key, list(dict.fromkeys(map(family, grid.places)))
+    conditions = [place.condition for place in grid.places]
+    tables = [
+        _overall(analysis, grid),
+        by_condition(analysis, grid, "mean_accuracy", names, f"{key}-each", "Corruption"),
+        by_condition(
+            analysis, grid, "accuracy", conditions, f"{key}-severities", "Corruption/severity"
+        ),
+    ]
+    drawings: Any = {key: partial(_dots, analysis, grid, names)}
+    return Section(key, grid.heading, grid.about.method, tables, drawings)
+
+
+def _overall(analysis: Analysis, grid: Grid) -> Table:
+    error, mce = lookup(analysis, grid, "mean_error", "condition"), lookup(analysis, grid, "mce")
+    rows = {model: [percent(error[model, ""])] for model in grid.models}
+    caption, columns = f"{grid.heading}: mean error in %", ["Mean error"]
+    if mce:
+        baselines = dict.fromkeys(row.condition for row in mce.values())
+        caption += f", and mCE against {', or '.join(baselines)}"
+        columns.append("mCE")
+        for model, cells in rows.items():
+            cells.append(number(mce.get((model,)), 1))
+    return Table(grid.about.key, caption, columns, rows)
+
+
+def _dots(analysis: Analysis, grid: Grid, names: list[str], axes: Axes) -> dict[str, Any]:
+    values, look = analysis.values(grid, "mean_accuracy"), looks(analysis.manifest.models)
+    cast(Figure, axes.figure).set_size_inches(
+        6.4, 3 + len(names) * (0.06 + 0.04 * len(grid.models))
+    )
+    offsets, handles = np.linspace(-0.4, 0.4, len(grid.models) + 2)[1:], {}
+    for model, offset in zip(grid.models, offsets, strict=False):
+        rows = values[values.model == model].set_index("condition").reindex(names)
+        y = np.arange(len(names)) + offset
+        axes.hlines(y, 100 * rows.low, 100 * rows.high, color=look[model].color, lw=1, alpha=0.5)
+        (handles[model],) = axes.plot(100 * rows.value, y, ls="", ms=4, **look[model]._asdict())
+    axes.set_yticks(range(len(names)), [name.replace("_", " ") for name in names])
+    axes.set(
+        xlabel="Accuracy over the severities (%)", xlim=(0, 100), ylim=(len(names) - 0.5, -0.5)
+    )
+    axes.grid(axis="x", color="#e5e5e5")
+    return handles

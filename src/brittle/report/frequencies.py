@@ -1,0 +1,100 @@
+"""The sections on frequency: filters, Fourier heat maps, and the spectra of perturbations."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+
+from brittle.distortions.spectrum import mask
+from brittle.report.analysis import Analysis
+from brittle.report.figures import band, looks, panels, radius_axes
+from brittle.report.formats import Section, Table
+from brittle.report.grids import Grid, family
+from brittle.report.spectra import Spectra
+from brittle.report.tables import by_condition, lookup, percent
+
+
+def filters_section(analysis: Analysis, grid: Grid) -> Section:
+    section, masks = Section(grid.about.key, grid.heading, grid.about.method, []), {}
+    for kind in dict.fromkeys(map(family, grid.places)):
+        name, conditions = (
+            f"{section.key}-{kind}",
+            [p.condition for p in grid.places if family(p) == kind],
+        )
+        section.tables.append(
+            by_condition(analysis, grid, "accuracy", conditions, name, "Filter/bandwidth")
+        )
+        section.drawings[name] = partial(_against_bandwidth, analysis, grid, kind, conditions)
+        for condition in conditions[len(conditions) // 2 :: 2]:
+            kept = mask(kind, _bandwidth(condition), *analysis.manifest.data.shape[1:])
+            masks[f"{condition}: white is kept"] = np.fft.fftshift(kept)
+    _, height, width = analysis.manifest.data.shape
+    style: Any = {"cmap": "gray", "vmin": 0, "vmax": 1, "extent": _extent(height, width)}
+    section.drawings[f"{section.key}-masks"] = partial(panels, pictures=masks, scale="", **style)
+    return section
+
+
+def _bandwidth(condition: str) -> int:
+    return int(condition.partition("/")[2])
+
+
+def _extent(height: float, width: float) -> tuple[float, ...]:
+    return (-width / 2, width / 2, height / 2, -height / 2)
+
+
+def _against_bandwidth(
+    analysis: Analysis, grid: Grid, kind: str, conditions: list[str], axes: Axes
+) -> dict[str, Any]:
+    radius_axes(axes, "l2")
+    axes.set_xlabel(f"{kind.replace('_', '-').capitalize()} bandwidth (cycles an image)")
+    values, look = analysis.values(grid, "accuracy"), looks(analysis.manifest.models)
+    return {
+        model: band(axes, look[model], rows.condition.map(_bandwidth), rows)
+        for model, rows in values[values.condition.isin(conditions)].groupby("model", sort=False)
+    }
+
+
+def fourier_section(analysis: Analysis, grid: Grid) -> Section:
+    key, error = grid.about.key, lookup(analysis, grid, "error", "condition")
+    waves = {p.condition: tuple(map(int, p.condition.split(","))) for p in grid.places}
+    condition = {(sign * u, sign * v): name for name, (u, v) in waves.items() for sign in (1, -1)}
+    downs, acrosses = (sorted({wave[axis] for wave in condition}) for axis in (0, 1))
+    maps = {
+        model: np.array(
+            [[100 * error[model, condition[u, v]].value for v in acrosses] for u in downs]
+        )
+        for model in grid.models
+    }
+    # Half a cell beyond the outermost frequencies.
+    spans = (2 * max(axis[-1], 1) * len(axis) / max(len(axis) - 1, 1) for axis in (downs, acrosses))
+    draw = partial(
+        panels, pictures=maps, scale="Error (%)", vmin=0, vmax=100, extent=_extent(*spans)
+    )
+
+    means = [lookup(analysis, grid, metric) for metric in ("clean_error", "mean_error")]
+    rows = {model: [percent(found[(model,)]) for found in means] for model in grid.models}
+    tables = [
+        Table(key, f"{grid.heading}: error in %", ["Clean", "Mean over the map"], rows),
+        by_condition(analysis, grid, "error", list(waves), f"{key}-each", "Cycles down, across"),
+    ]
+    return Section(key, grid.heading, grid.about.method, tables, {key: draw})
+
+
+def spectra_section(analysis: Analysis, spectra: Spectra) -> Section:
+    about, shares = spectra.about, lookup(analysis, spectra, "high_frequency_share")
+    key = f"{about.study}-spectrum"
+    rows = {model: [percent(row)] for (model,), row in shares.items()}
+    caption = f"{about.title}: % of the energy above half the highest frequency"
+    # Against white noise, whose energy is the same in every bin.
+    maps = {model: its.mean(0) * its[0].size for model, its in spectra.models.items()}
+    draw = partial(
+        panels,
+        pictures=maps,
+        scale="Energy (white noise is 1)",
+        norm=LogNorm(0.1, 10, clip=True),
+        extent=_extent(*analysis.manifest.data.shape[1:]),
+    )
+    table = Table(key, caption, ["High frequencies"], rows)
+    return Section(key, about.title, about.method, [table], {key: draw})

@@ -1,0 +1,85 @@
+"""Source × target tables and heat maps, for transfer and universal perturbations."""
+
+from functools import partial
+from textwrap import fill
+from typing import Any, cast
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from brittle.radii import format_radius
+from brittle.records import NOISE
+from brittle.report.analysis import Analysis
+from brittle.report.figures import panels
+from brittle.report.formats import Section, Table
+from brittle.report.grids import Grid
+from brittle.report.tables import lookup, percent
+
+MEANINGS = {"error": "error in % of all images", "fooled": "% fooled, of those right when clean"}
+
+
+def matrix_section(analysis: Analysis, grid: Grid) -> Section:
+    section = Section(grid.about.key, grid.heading, grid.about.method, [])
+    for index, radius in enumerate(grid.about.radii):
+        name = f"{section.key}-{index}" if index else section.key
+        section.tables.extend(_table(analysis, grid, radius, m, f"{name}-{m}") for m in MEANINGS)
+        section.drawings[name] = partial(_heat_map, analysis, grid, radius)
+        pictures = {
+            pattern.source: (0.5 + pattern.perturbation / (2 * radius or 1)).clip(0, 1)
+            for source in _sources(grid, radius)
+            for pattern in analysis.patterns
+            if grid.about.kind == "universal"
+            and (pattern.source, pattern.radius) == (source, radius)
+        }
+        if pictures:
+            shown = {title: picture.transpose(1, 2, 0) for title, picture in pictures.items()}
+            draw = partial(panels, pictures=shown, cmap="gray", vmin=0, vmax=1)
+            section.drawings[f"{name}-perturbations"] = draw
+    return section
+
+
+def _sources(grid: Grid, radius: float) -> list[str]:
+    sources = dict.fromkeys(place.source for place in grid.places if place.eps == radius)
+    return sorted(sources, key=lambda source: source == NOISE)
+
+
+def _table(analysis: Analysis, grid: Grid, radius: float, metric: str, name: str) -> Table:
+    found, targets = lookup(analysis, grid, metric, "source", "eps"), list(grid.models)
+    images = max(len(grid.images(model)) for model in targets)
+    rows = {
+        source: [percent(found.get((target, source, radius)), images) for target in targets]
+        for source in _sources(grid, radius)
+    }
+    if metric == "error":
+        clean = lookup(analysis, grid, "clean_error")
+        rows = {"(clean)": [percent(clean[(target,)], images) for target in targets], **rows}
+    at = format_radius(radius, grid.about.norm)
+    caption = f"{grid.heading} at {at}, {images} images: {MEANINGS[metric]}"
+    return Table(name, caption, targets, rows, "Source", "upright")
+
+
+def _heat_map(analysis: Analysis, grid: Grid, radius: float, axes: Axes) -> dict[str, Any]:
+    sources, targets = _sources(grid, radius), list(grid.models)
+    error, fooled = (
+        100
+        * analysis.values(grid, metric)
+        .query("eps == @radius", local_dict={"radius": radius})
+        .pivot(index="source", columns="model", values="value")
+        .reindex(index=sources, columns=targets)
+        .to_numpy(float)
+        for metric in MEANINGS
+    )
+    cast(Figure, axes.figure).set_size_inches(2 + 1.1 * len(targets), 0.8 + 0.6 * len(sources))
+    axes.imshow(error, cmap="Blues", vmin=0, vmax=100, aspect="auto")
+    for (row, column), value in np.ndenumerate(error):
+        text = f"{value:.0f} ({fooled[row, column]:.0f})".replace("nan", "–")
+        axes.text(column, row, text, ha="center", va="center", color="w" if value > 55 else "k")
+    labels = ([fill(name, 20) for name in names] for names in (targets, sources))
+    axes.set_xticks(range(len(targets)), next(labels), rotation=30, ha="right", fontsize="small")
+    axes.set_yticks(range(len(sources)), next(labels), fontsize="small")
+    axes.set(xlabel="Target", ylabel="Source")
+    axes.set_title(
+        f"Error (and fooled) in %, at {format_radius(radius, grid.about.norm)}", fontsize="medium"
+    )
+    return {}

@@ -1,0 +1,93 @@
+"""Universal perturbations in a run: fitting that survives a kill, and scoring on every model."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from safetensors.torch import load, save
+
+from brittle.attacks.universal import Fit
+from brittle.engine.altered import run_altered
+from brittle.engine.bench import Bench
+from brittle.engine.fitting import fit_steps, with_patterns
+from brittle.engine.rows import chunks
+from brittle.patterns import decode_pattern, encode_pattern
+from brittle.plan import FitUniversal, Unit
+from brittle.records import NOISE, ImageResult, Pattern
+from brittle.run.pieces import Piece, Progress, Work
+from brittle.seeding import keyed_seed
+from brittle.store.perturbations import pattern_file
+from brittle.store.run import SHARD
+
+CHECKPOINT_EVERY = 2  # seconds
+
+
+def fitting(work: Work, job: FitUniversal, source: str) -> Iterator[Piece]:
+    files = work.store.files
+
+    def do(radius: float, name: str, fit: Fit, bench: Bench) -> Progress:
+        unit, due = _fitting_unit(work, job, source), 0.0
+        fit = Fit(**{key: value.to(bench.device) for key, value in vars(fit).items()})
+        for _ in fit_steps(bench, unit, job, radius, fit):
+            if time.monotonic() >= due:
+                files.write(f"{name}.fitting", save({k: v.cpu() for k, v in vars(fit).items()}))
+                due = time.monotonic() + CHECKPOINT_EVERY
+            yield 1
+        seen = frozenset(work.run.reader.digests[case.item.id][:16] for case in unit.cases)
+        files.write(
+            name, encode_pattern(Pattern(fit.perturbation[0].cpu().numpy(), source, radius, seen))
+        )
+        files.remove(f"{name}.fitting")
+
+    for index, radius in enumerate(() if job.saved else job.radii):
+        if not files.has(name := pattern_file(source, index)):
+            fit = work.store.read(f"{name}.fitting", lambda content: Fit(**load(content)))
+            fit = fit or job.attack.start(work.run.reader.space.shape)
+            title, steps = (
+                f"Fitting a universal perturbation on {source}",
+                job.attack.batches - int(fit.step),
+            )
+            yield Piece(
+                source, title, steps, job.attack.passes(), partial(do, radius, name, fit), "steps"
+            )
+
+
+def _fitting_unit(work: Work, job: FitUniversal, source: str) -> Unit:
+    run = work.run
+    shards = enumerate(chunks(run.selection.items[: run.fitted_on], SHARD))
+    units = [work.unit(source, shard, items) for shard, items in shards]
+    cases = [case for unit in units for case in unit.cases]
+    if not job.attack.shuffle:  # the paper goes through its sheet
+        position = {item.id: index for index, item in enumerate(run.reader.source.items)}
+        cases.sort(key=lambda case: position[case.item.id])
+    return replace(units[0], cases=cases)
+
+
+def scoring(work: Work, job: FitUniversal, target: str) -> Iterator[Piece]:
+    def results(source: str, bench: Bench, unit: Unit) -> Iterator[list[ImageResult]]:
+        return run_altered(bench, unit, with_patterns(unit, job, _patterns(work, job, source)))
+
+    sources = [pattern.source for pattern in job.saved] or work.run.able(work.measurement)
+    skip = work.run.fitted_on if job.attack.held_out else 0
+    for source in dict.fromkeys([*sources, NOISE]):
+        for shard, items in work.left(target, source, skip):
+            yield work.recording(
+                target, shard, items, partial(results, source), source, len(job.radii)
+            )
+
+
+def _patterns(work: Work, job: FitUniversal, source: str) -> list[Pattern]:
+    """Those that the run doesn't fit are put in its folder too, for the report's pictures."""
+    rng = np.random.default_rng(keyed_seed(work.run.settings.seed, NOISE))
+    signs = rng.choice(np.array([-1, 1], np.float32), work.run.reader.space.shape)
+    given = [*job.saved, *(Pattern(radius * signs, NOISE, radius) for radius in job.radii)]
+    for pattern in given:
+        name = pattern_file(source, job.radii.index(pattern.radius))
+        if pattern.source == source and not work.store.files.has(name):
+            work.store.files.write(name, encode_pattern(pattern))
+    found = (
+        work.store.read(pattern_file(source, i), decode_pattern) for i in range(len(job.radii))
+    )
+    return [pattern for pattern in found if pattern]

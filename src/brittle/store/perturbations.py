@@ -1,0 +1,35 @@
+"""Perturbations that are made on one model and kept for the others."""
+
+import io
+
+import numpy as np
+
+from brittle.naming import file_stem
+from brittle.patterns import FOLDER, decode_pattern
+from brittle.records import Crafted, Pattern
+from brittle.store.run import RunStore
+
+
+def crafted_file(source: str, image: str) -> str:
+    return f"perturbations/transfer/{file_stem(source)}/{file_stem(image)}.npz"
+
+
+def save_crafted(store: RunStore, source: str, image: str, crafted: Crafted) -> None:
+    content = io.BytesIO()
+    np.savez_compressed(content, **vars(crafted))
+    store.files.write(crafted_file(source, image), content.getvalue())
+
+
+def load_crafted(store: RunStore, source: str, image: str) -> Crafted:
+    crafted = store.read(crafted_file(source, image), lambda c: Crafted(**np.load(io.BytesIO(c))))
+    assert crafted is not None  # made earlier in this command, if it was missing
+    return crafted
+
+
+def pattern_file(source: str, radius_index: int) -> str:
+    return f"{FOLDER}/{file_stem(source)}-{radius_index}.safetensors"
+
+
+def patterns(store: RunStore) -> list[Pattern]:
+    names = (name for name in store.files.list(FOLDER) if name.endswith(".safetensors"))
+    return [pattern for name in names if (pattern := store.read(name, decode_pattern))]

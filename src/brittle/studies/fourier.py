@@ -1,0 +1,61 @@
+"""Yin et al.'s heat map: the error when one frequency is added to each image."""
+
+import math
+from typing import Any
+
+from pydantic import Field
+
+from brittle.distortions.frequency import with_wave
+from brittle.options import Options
+from brittle.plan import Distort, Distortion, Measurement
+from brittle.records import Description
+from brittle.settings import Settings
+from brittle.studies.base import OptionsStudy, Shape
+
+
+class FourierOptions(Options):
+    grid: int = Field(9, gt=1, description="frequencies along a side of the map; made odd")
+    reach: float = Field(
+        1.0, gt=0, le=1, description="the share of the spectrum that the map spans"
+    )
+    strength: float = Field(
+        0, ge=0, description="the wave's L2 norm in each channel; 0 is 15.7 at 224 px, scaled"
+    )
+
+
+class FourierStudy(OptionsStudy):
+    summary = "The error when a wave of one frequency is added, as a heat map."
+    options = FourierOptions
+
+    def measurements(self, run: Settings, own: dict[str, Any], shape: Shape) -> list[Measurement]:
+        options, (_, height, width) = FourierOptions.read(own, "fourier."), shape
+        strength = options.strength or 15.7 * math.sqrt(height * width) / 224
+        half = options.grid // 2
+        downs, acrosses = (
+            sorted(
+                {
+                    round(k / half * options.reach * ((side - 1) // 2))
+                    for k in range(-half, half + 1)
+                }
+            )
+            for side in (height, width)
+        )
+        conditions = {
+            f"{down},{across}": _wave(down, across, strength)
+            for down in downs
+            for across in acrosses
+            if (down, across) >= (0, 0)  # the other half are the same frequencies
+        }
+        about = Description(
+            study="fourier",
+            kind="fourier",
+            title="Fourier sensitivity",
+            method=f"Each cell adds one wave, of L2 norm {strength:.3g} a channel, to every image. "
+            "Low frequencies are in the middle, and bright cells are those that hurt the model.",
+            settings={**options.model_dump(), "strength": strength},
+        )
+        return [Measurement(about, Distort(conditions), passes=len(conditions))]
+
+
+def _wave(down: int, across: int, strength: float) -> Distortion:
+    return lambda _items, pixels, seeds: with_wave(pixels, down, across, strength, seeds)
