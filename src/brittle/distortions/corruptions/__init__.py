@@ -1,0 +1,87 @@
+"""The ImageNet-C corruptions, as the released set was made.
+
+Hendrycks and Dietterich, "Benchmarking Neural Network Robustness to Common Corruptions and
+Perturbations", 2019. Lengths are in pixels, and were chosen for images of 224 × 224.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from brittle.distortions.corruptions import blur, digital, elastic, noise, spatter, weather
+from brittle.distortions.corruptions.eight_bit import through_jpeg, truncate
+from brittle.distortions.corruptions.randomness import Generators
+from brittle.errors import BrittleError, did_you_mean
+
+__all__ = ["EXTRA", "STANDARD", "corrupt"]
+
+Corruption = Callable[[Tensor, int, Generators], Tensor]
+
+_STANDARD: dict[str, Corruption] = {
+    "gaussian_noise": noise.gaussian_noise,
+    "shot_noise": noise.shot_noise,
+    "impulse_noise": noise.impulse_noise,
+    "defocus_blur": blur.defocus_blur,
+    "glass_blur": blur.glass_blur,
+    "motion_blur": blur.motion_blur,
+    "zoom_blur": blur.zoom_blur,
+    "snow": weather.snow,
+    "frost": weather.frost,
+    "fog": weather.fog,
+    "brightness": digital.brightness,
+    "contrast": digital.contrast,
+    "elastic_transform": elastic.elastic_transform,
+    "pixelate": digital.pixelate,
+    "jpeg_compression": digital.jpeg_compression,
+}
+_EXTRA: dict[str, Corruption] = {
+    "speckle_noise": noise.speckle_noise,
+    "gaussian_blur": blur.gaussian_blur,
+    "spatter": spatter.spatter,
+    "saturate": digital.saturate,
+}
+STANDARD: tuple[str, ...] = tuple(_STANDARD)
+EXTRA: tuple[str, ...] = tuple(_EXTRA)
+
+_RELEASED_QUALITY = 85
+# Most corruptions pass over the pixels many times, so a part should fit in a CPU's cache.
+_CPU_PIXELS_AT_ONCE = 2**17
+
+
+def corrupt(
+    pixels: Tensor,
+    name: str,
+    severity: int,
+    seeds: Tensor,
+    frost: Sequence[Tensor] = (),
+    *,
+    jpeg: bool = True,
+) -> Tensor:
+    """N×C×H×W pixels in [0, 1], corrupted, clipped, cut to 8 bits and passed through JPEG.
+
+    A row's result depends only on its pixels and its seed. `frost` holds 3×h×w photographs of
+    frost; without any, a texture is drawn. `jpeg=False` leaves out the last step.
+    """
+    corruptions = _STANDARD | _EXTRA | {"frost": partial(weather.frost, photographs=frost)}
+    if name not in corruptions:
+        raise BrittleError(f"There is no corruption {name!r}.{did_you_mean(name, corruptions)}")
+    if severity not in range(1, 6):
+        raise BrittleError(f"A corruption's severity is 1, 2, 3, 4 or 5, not {severity}.")
+    if pixels.ndim != 4 or pixels.shape[1] not in (1, 3):
+        raise BrittleError(f"Corruptions need grey or RGB images, not {tuple(pixels.shape)}.")
+    if seeds.shape != pixels.shape[:1]:
+        raise ValueError(f"{len(pixels)} rows need one seed each, not {tuple(seeds.shape)}")
+
+    count, _, height, width = pixels.shape
+    at_once = _CPU_PIXELS_AT_ONCE // (height * width) if pixels.is_cpu else count
+    at_once = max(at_once, 1)
+    generators = [np.random.default_rng(seed) for seed in seeds.tolist()]
+    pixels = pixels.detach().contiguous()
+    result = pixels.new_empty(pixels.shape)
+    for first in range(0, count, at_once):
+        part = slice(first, first + at_once)
+        corrupted = truncate(corruptions[name](pixels[part], severity, generators[part]))
+        result[part] = through_jpeg(corrupted, _RELEASED_QUALITY) if jpeg else corrupted
+    return result

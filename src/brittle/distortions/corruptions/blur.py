@@ -1,0 +1,88 @@
+"""Defocus, glass, motion, zoom and Gaussian blur."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import ndimage
+from torch import Tensor
+
+from brittle.distortions.corruptions.eight_bit import truncate
+from brittle.distortions.corruptions.filters import gaussian, streak, zoom
+from brittle.distortions.corruptions.randomness import Generators
+
+
+def defocus_blur(pixels: Tensor, severity: int, _: Generators) -> Tensor:
+    radius, softness = ((3, 0.1), (4, 0.5), (6, 0.5), (8, 0.5), (10, 0.5))[severity - 1]
+    kernel = torch.from_numpy(_soft_disc(radius, softness)).to(pixels)
+    reach = len(kernel) // 2
+    rows, columns = (_mirrored(side, reach).to(pixels.device) for side in pixels.shape[2:])
+    size = len(rows), len(columns)
+    response = torch.fft.rfft2(kernel, size)
+    # Image by image, since a batched transform may round differently.
+    spectra = (torch.fft.rfft2(image[:, rows][:, :, columns]) * response for image in pixels)
+    wrapped = torch.stack([torch.fft.irfft2(spectrum, size) for spectrum in spectra])
+    return wrapped[:, :, 2 * reach :, 2 * reach :]
+
+
+def _soft_disc(radius: int, softness: float) -> NDArray[np.float64]:
+    """Smoothing mirrors at the grid's edge, so the two widest discs sum to 1.01, as released."""
+    reach = max(radius, 8)
+    rows, columns = np.ogrid[-reach : reach + 1, -reach : reach + 1]
+    disc = rows**2 + columns**2 <= radius**2
+    smoothing = 1 if radius <= 8 else 2
+    return np.asarray(
+        ndimage.gaussian_filter(disc / disc.sum(), softness, mode="mirror", radius=smoothing)
+    )
+
+
+def _mirrored(side: int, reach: int) -> Tensor:
+    """Indices that pad by reflection. Torch's own padding refuses to reach past a whole side."""
+    return torch.from_numpy(np.pad(np.arange(side), reach, mode="reflect"))
+
+
+def glass_blur(pixels: Tensor, severity: int, generators: Generators) -> Tensor:
+    strengths = (0.7, 1, 2), (0.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2)
+    sigma, reach, sweeps = strengths[severity - 1]
+    height, width = pixels.shape[2:]
+    flat = truncate(gaussian(pixels, sigma)).flatten(2)
+    for _ in range(sweeps):
+        offsets = np.stack([g.integers(-reach, reach, (2, height, width)) for g in generators])
+        sources = _sweep(torch.from_numpy(offsets).to(pixels.device), reach)
+        flat = flat.gather(2, sources[:, None].expand_as(flat))
+    return gaussian(flat.view_as(pixels), sigma)
+
+
+def _sweep(offsets: Tensor, reach: int) -> Tensor:
+    """Where each pixel's value comes from, after one sweep from the last pixel to the first.
+
+    Each inner pixel copies the neighbour at its offset (the released code meant to swap them).
+    A later neighbour has been overwritten by then, so copies form chains. Following every link
+    twice over halves all the chains at once, and a few rounds replace the loop over pixels.
+    """
+    count, _, height, width = offsets.shape
+    inner = slice(None), slice(reach + 1, 1 - reach or None), slice(reach + 1, 1 - reach or None)
+    jumps = offsets.new_zeros(count, height, width)
+    jumps[inner] = (offsets[:, 0] * width + offsets[:, 1])[inner]
+    jumps = jumps.flatten(1)
+    own = torch.arange(height * width, device=offsets.device)
+    ends = own + jumps.clamp_min(0)
+    while not torch.equal(further := ends.gather(1, ends), ends):
+        ends = further
+    return (own + jumps).gather(1, ends)
+
+
+def motion_blur(pixels: Tensor, severity: int, generators: Generators) -> Tensor:
+    radius, sigma = ((10, 3), (15, 5), (15, 8), (15, 12), (20, 15))[severity - 1]
+    return streak(pixels, radius, sigma, [g.uniform(-45, 45) for g in generators])
+
+
+def zoom_blur(pixels: Tensor, severity: int, _: Generators) -> Tensor:
+    step, count = ((0.01, 12), (0.01, 16), (0.02, 11), (0.02, 13), (0.03, 11))[severity - 1]
+    total = 2 * pixels  # the image, and its zoom by 1
+    for index in range(1, count):
+        total += zoom(pixels, 1 + index * step)
+    return total / (count + 1)
+
+
+def gaussian_blur(pixels: Tensor, severity: int, _: Generators) -> Tensor:
+    return gaussian(pixels, (1, 2, 3, 4, 6)[severity - 1])

@@ -1,0 +1,78 @@
+"""The elastic transform: a random affine warp, then a smooth random displacement."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from scipy import fft
+from torch import Tensor
+
+from brittle.distortions.corruptions.filters import bell
+from brittle.distortions.corruptions.randomness import Generators, stack_like
+
+_UNIT = 244  # not 224: the released set was made with this slip
+_STRENGTHS = (
+    (2, 0.7, 0.1),
+    (2, 0.08, 0.2),
+    (0.05, 0.01, 0.02),
+    (0.07, 0.01, 0.02),
+    (0.12, 0.01, 0.02),
+)
+
+
+def elastic_transform(pixels: Tensor, severity: int, generators: Generators) -> Tensor:
+    gain, sigma, shift = (_UNIT * share for share in _STRENGTHS[severity - 1])
+    height, width = pixels.shape[2:]
+    x = torch.arange(width).to(pixels)
+    y = torch.arange(height).to(pixels)[:, None]
+
+    maps = stack_like(pixels, (_affine_map(height, width, shift, g) for g in generators))
+    per_x, per_y, origin = maps[..., None, None].unbind(1)
+    warped = _sample(pixels, *(per_x * x + per_y * y + origin).unbind(1), repeat_edge=False)
+
+    damping = np.outer(_damping(height, sigma), _damping(width, sigma)).astype(np.float32)
+    fields = gain * stack_like(pixels, (_smooth_noise(damping, g) for g in generators))
+    return _sample(warped, x + fields[:, 0], y + fields[:, 1], repeat_edge=True)
+
+
+def _affine_map(
+    height: int, width: int, shift: float, generator: np.random.Generator
+) -> NDArray[np.floating]:
+    """The 3×2 matrix that takes a result's (x, y, 1) to its place in the image.
+
+    It moves three corners of a central square. The square and its moves scale with the image,
+    as moves made for 224 pixels would turn a small square inside out.
+    """
+    side = min(height, width)
+    half_square = max(side // 3, 1)
+    corners = (width // 2, height // 2) + half_square * np.array([(1, 1), (1, -1), (-1, -1)])
+    moved = corners + generator.uniform(-shift, shift, (3, 2)) * side / 224
+    return np.linalg.solve(np.column_stack([moved, np.ones(3)]), corners)
+
+
+def _damping(side: int, sigma: float) -> NDArray[np.float64]:
+    """What a Gaussian blur, cut at 3σ and with reflected edges, leaves of each cosine wave."""
+    reach = int(3 * sigma + 0.5)
+    offsets = np.arange(-reach, reach + 1)
+    # The reflected line repeats after two sides, so the kernel wraps around at that length.
+    wrapped = np.bincount(offsets % (2 * side), bell(offsets, sigma), 2 * side)
+    return np.asarray(fft.rfft(wrapped).real[:side])
+
+
+def _smooth_noise(
+    damping: NDArray[np.float32], generator: np.random.Generator
+) -> NDArray[np.float32]:
+    """Two planes of blurred noise. The kernel has up to 1,025 taps, too many to apply directly."""
+    noise = generator.uniform(-1, 1, (2, *damping.shape)).astype(np.float32)
+    return np.asarray(fft.idctn(fft.dctn(noise, axes=(1, 2)) * damping, axes=(1, 2)))
+
+
+def _sample(pixels: Tensor, x: Tensor, y: Tensor, repeat_edge: bool) -> Tensor:
+    """Bilinear samples of the image, reflected beyond its edges as cba|abc or else as cb|abc."""
+    height, width = pixels.shape[2:]
+    axes = [
+        (2 * place - (side - 1)) / (side if repeat_edge else max(side - 1, 1))
+        for place, side in ((x, width), (y, height))
+    ]
+    grid = torch.stack(axes, dim=-1)
+    return F.grid_sample(pixels, grid, padding_mode="reflection", align_corners=not repeat_edge)
