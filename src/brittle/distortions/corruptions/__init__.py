@@ -46,8 +46,8 @@ STANDARD: tuple[str, ...] = tuple(_STANDARD)
 EXTRA: tuple[str, ...] = tuple(_EXTRA)
 
 _RELEASED_QUALITY = 85
-# Most corruptions pass over the pixels many times, so a part should fit in a CPU's cache.
-_CPU_PIXELS_AT_ONCE = 2**17
+# These bound the working memory. Rows count too, as fog needs a whole map for the smallest image.
+_PIXELS_AT_ONCE, _ROWS_AT_ONCE = 2**19, 128
 
 
 def corrupt(
@@ -75,8 +75,7 @@ def corrupt(
         raise ValueError(f"{len(pixels)} rows need one seed each, not {tuple(seeds.shape)}")
 
     count, _, height, width = pixels.shape
-    at_once = _CPU_PIXELS_AT_ONCE // (height * width) if pixels.is_cpu else count
-    at_once = max(at_once, 1)
+    at_once = min(max(_PIXELS_AT_ONCE // (height * width), 1), _ROWS_AT_ONCE)
     generators = [np.random.default_rng(seed) for seed in seeds.tolist()]
     pixels = pixels.detach().contiguous()
     result = pixels.new_empty(pixels.shape)

@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
-from scipy import ndimage
+from scipy import fft, ndimage
 from torch import Tensor
 
 from brittle.distortions.corruptions.eight_bit import truncate
@@ -15,13 +16,14 @@ def defocus_blur(pixels: Tensor, severity: int, _: Generators) -> Tensor:
     radius, softness = ((3, 0.1), (4, 0.5), (6, 0.5), (8, 0.5), (10, 0.5))[severity - 1]
     kernel = torch.from_numpy(_soft_disc(radius, softness)).to(pixels)
     reach = len(kernel) // 2
-    rows, columns = (_mirrored(side, reach).to(pixels.device) for side in pixels.shape[2:])
-    size = len(rows), len(columns)
+    height, width = pixels.shape[2:]
+    padded = _mirrored(pixels, reach)
+    size = [fft.next_fast_len(side, real=True) for side in padded.shape[2:]]
     response = torch.fft.rfft2(kernel, size)
     # Image by image, since a batched transform may round differently.
-    spectra = (torch.fft.rfft2(image[:, rows][:, :, columns]) * response for image in pixels)
+    spectra = (torch.fft.rfft2(image, size) * response for image in padded)
     wrapped = torch.stack([torch.fft.irfft2(spectrum, size) for spectrum in spectra])
-    return wrapped[:, :, 2 * reach :, 2 * reach :]
+    return wrapped.narrow(2, 2 * reach, height).narrow(3, 2 * reach, width)
 
 
 def _soft_disc(radius: int, softness: float) -> NDArray[np.float64]:
@@ -35,9 +37,11 @@ def _soft_disc(radius: int, softness: float) -> NDArray[np.float64]:
     )
 
 
-def _mirrored(side: int, reach: int) -> Tensor:
-    """Indices that pad by reflection. Torch's own padding refuses to reach past a whole side."""
-    return torch.from_numpy(np.pad(np.arange(side), reach, mode="reflect"))
+def _mirrored(pixels: Tensor, reach: int) -> Tensor:
+    if reach < min(pixels.shape[2:]):  # torch reflects only once
+        return F.pad(pixels, [reach] * 4, mode="reflect")
+    rows, columns = (np.pad(range(side), reach, "reflect").tolist() for side in pixels.shape[2:])
+    return pixels[:, :, rows][:, :, :, columns]
 
 
 def glass_blur(pixels: Tensor, severity: int, generators: Generators) -> Tensor:

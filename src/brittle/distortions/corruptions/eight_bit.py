@@ -19,11 +19,12 @@ def truncate(pixels: Tensor) -> Tensor:
 
 def through_pillow(pixels: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
     """Each row after a change that keeps its size and mode."""
-    levels = pixels.mul(255).round_().clamp_(0, 255).to(torch.uint8).cpu().numpy()
+    levels = pixels.mul(255).round_().clamp_(0, 255).cpu().numpy().astype(np.uint8)
     mode = "L" if pixels.shape[1] == 1 else "RGB"
     for row in levels:
         image = change(Image.merge(mode, [Image.fromarray(channel) for channel in row]))
-        row[:] = [np.asarray(channel) for channel in image.split()]
+        for index, channel in enumerate(image.split()):
+            row[index] = np.asarray(channel)
     return torch.from_numpy(levels).to(pixels.device).to(pixels.dtype).div_(255)
 
 

@@ -28,7 +28,8 @@ def elastic_transform(pixels: Tensor, severity: int, generators: Generators) -> 
 
     maps = stack_like(pixels, (_affine_map(height, width, shift, g) for g in generators))
     per_x, per_y, origin = maps[..., None, None].unbind(1)
-    warped = _sample(pixels, *(per_x * x + per_y * y + origin).unbind(1), repeat_edge=False)
+    places = per_x * x + per_y * y + origin
+    warped = _sample(pixels, places[:, 0], places[:, 1], repeat_edge=False)
 
     damping = np.outer(_damping(height, sigma), _damping(width, sigma)).astype(np.float32)
     fields = gain * stack_like(pixels, (_smooth_noise(damping, g) for g in generators))

@@ -17,7 +17,7 @@ from torch import Tensor
 def bell(offsets: NDArray[np.integer], sigma: float) -> NDArray[np.float64]:
     """Gaussian weights that sum to 1."""
     weights = np.exp(-0.5 * (offsets / sigma) ** 2)
-    return np.divide(weights, weights.sum())
+    return np.asarray(weights / weights.sum())
 
 
 def gaussian(pixels: Tensor, sigma: float) -> Tensor:
@@ -53,8 +53,10 @@ def zoom(pixels: Tensor, factor: float) -> Tensor:
     size = pixels.shape[2:]
     kept = [math.ceil(side / factor) for side in size]
     enlarged = [round(side * factor) for side in kept]
-    middle = _middle(pixels, kept)
-    return _middle(F.interpolate(middle, enlarged, mode="bilinear", align_corners=True), size)
+    # As separate planes, since torch's kernel for three channels is a third as fast on a CPU.
+    planes = _middle(pixels.reshape(-1, 1, *size), kept)
+    planes = F.interpolate(planes, enlarged, mode="bilinear", align_corners=True)
+    return _middle(planes, size).view_as(pixels)
 
 
 def _middle(pixels: Tensor, size: Sequence[int]) -> Tensor:
@@ -66,7 +68,7 @@ def _middle(pixels: Tensor, size: Sequence[int]) -> Tensor:
 def grey(pixels: Tensor) -> Tensor:
     if pixels.shape[1] == 1:
         return pixels
-    red, green, blue = pixels.split(1, dim=1)
+    red, green, blue = pixels.chunk(3, dim=1)
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 

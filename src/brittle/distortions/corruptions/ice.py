@@ -84,4 +84,4 @@ def _patches(height: int, width: int, generator: np.random.Generator) -> NDArray
 
 
 def _standardised(layer: NDArray[np.float32]) -> NDArray[np.float32]:
-    return np.divide(layer - layer.mean(), layer.std() or 1)
+    return np.asarray((layer - layer.mean()) / (layer.std() or 1))

@@ -3,12 +3,7 @@
 import torch
 from torch import Tensor
 
-from brittle.distortions.corruptions.randomness import (
-    Generators,
-    normal_like,
-    stack_like,
-    uniform_like,
-)
+from brittle.distortions.corruptions.randomness import Generators, normal_like, uniform_like
 
 
 def gaussian_noise(pixels: Tensor, severity: int, generators: Generators) -> Tensor:
@@ -17,10 +12,17 @@ def gaussian_noise(pixels: Tensor, severity: int, generators: Generators) -> Ten
 
 
 def shot_noise(pixels: Tensor, severity: int, generators: Generators) -> Tensor:
-    photons = (60, 25, 12, 5, 3)[severity - 1]
-    rates = (photons * pixels.clamp_min(0)).cpu().numpy()
-    counts = (g.poisson(rate) for g, rate in zip(generators, rates, strict=True))
-    return stack_like(pixels, counts) / photons
+    """Poisson counts by inversion, which can stop at white: any more would be clipped."""
+    white = (60, 25, 12, 5, 3)[severity - 1]
+    rate = white * pixels
+    chance = torch.exp(-rate)
+    remainder = uniform_like(pixels, generators)
+    photons = torch.zeros_like(pixels)
+    for count in range(1, white + 1):
+        remainder -= chance
+        photons += remainder.ceil()  # 1 until the draw is used up, then 0
+        chance.mul_(rate).div_(count)
+    return photons / white
 
 
 def impulse_noise(pixels: Tensor, severity: int, generators: Generators) -> Tensor:

@@ -45,19 +45,17 @@ def _glints(drops: Plane) -> Plane:
     """The drops, from 0 to 1, lit from one side as if they rose from their outlines."""
     outlines = _canny(drops, low=50, high=150)
     if not outlines.any():  # a small image may be all dry, or all wet
-        return np.divide(drops, drops.max() or 1)
-    distance = np.minimum(ndimage.distance_transform_edt(~outlines), _FARTHEST)
-    relief = _equalised(_local_mean(distance).astype(np.uint8))
+        return drops / (drops.max() or 1)
+    relief = _equalised(_local_mean(_distance_to(outlines)).astype(np.uint8))
     lit = ndimage.correlate(relief, _EMBOSS, mode="mirror").clip(0, 255)
     glints = drops * _local_mean(lit).round()
-    return np.divide(glints, glints.max() or 1)
+    return glints / (glints.max() or 1)
 
 
 def _canny(levels: Plane, low: float, high: float) -> NDArray[np.bool_]:
     """Edges by OpenCV's rules: no smoothing, the L1 norm, and four directions.
 
-    scikit-image's rules put an outline on the other side of a step often enough to change the
-    light on most drops.
+    scikit-image's rules move a few outlines, and with them the light by up to 100 grey levels.
     """
     down, right = (ndimage.sobel(levels, axis, mode="nearest") for axis in (0, 1))
     strength = np.abs(down) + np.abs(right)
@@ -72,9 +70,21 @@ def _canny(levels: Plane, low: float, high: float) -> NDArray[np.bool_]:
     return np.asarray(ndimage.binary_propagation(strong, np.ones((3, 3)), weak))
 
 
+def _distance_to(marks: NDArray[np.bool_]) -> Plane:
+    """Capped, and as OpenCV measures it: in straight steps, diagonals and knight's moves."""
+    quadrant = np.array([(0, 1, 2), (1, 1.4, 2.1969), (2, 2.1969, 2.8)])
+    steps = np.pad(quadrant, (2, 0), "reflect")
+    distance = np.where(marks, 0.0, _FARTHEST)
+    while True:
+        shorter = ndimage.grey_erosion(distance, structure=-steps, mode="nearest")
+        if np.array_equal(shorter, distance):
+            return distance
+        distance = shorter
+
+
 def _local_mean(plane: Plane) -> Plane:
     # Summed first, so that the mean of equal whole numbers is whole.
-    return np.divide(ndimage.correlate(plane, np.ones((3, 3)), mode="mirror"), 9)
+    return np.asarray(ndimage.correlate(plane, np.ones((3, 3)), mode="mirror") / 9)
 
 
 def _equalised(levels: NDArray[np.uint8]) -> Plane:
