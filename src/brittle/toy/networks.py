@@ -1,0 +1,68 @@
+"""Four networks of nearly 5 million parameters at 224 pixels, with few operations for that size."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.models.mlp_mixer import MlpMixer
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+PATCH = 32  # also the CNN's total stride
+# Mean and std. "half" turns the grey into zeros, which a layer norm is most sensitive to.
+NORMALISATIONS = {
+    "imagenet": (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD),
+    "half": ((0.5,), (0.5,)),
+}
+
+
+class Normalise(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.mean) / self.std
+
+
+def _fully_connected(size: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * size * size, 32), nn.ReLU(), nn.Linear(32, 2))
+
+
+def _convolutional(size: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in pairwise((3, 16, 32, 64, 128, 256)):
+        layers += [nn.Conv2d(before, after, 3, stride=2, padding=1), nn.ReLU()]
+    layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    # Most parameters are in the head, as in VGG, where each costs one operation an image.
+    for before, after in pairwise((256, 1920, 1920)):
+        layers += [nn.Linear(before, after), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(1920, 2))
+
+
+def _transformer(size: int) -> nn.Module:
+    return VisionTransformer(size, PATCH, num_classes=2, embed_dim=256, depth=5, num_heads=4)
+
+
+def _mixer(size: int) -> nn.Module:
+    return MlpMixer(num_classes=2, img_size=size, patch_size=PATCH, embed_dim=264, num_blocks=7)
+
+
+NETWORKS: dict[str, Callable[[int], nn.Module]] = {
+    "FC": _fully_connected,
+    "CNN": _convolutional,
+    "ViT": _transformer,
+    "Mixer": _mixer,
+}
+
+
+def build(name: str, size: int, normalisation: str, seed: int) -> nn.Module:
+    """Untrained, on the CPU, so that a seed gives the same weights for every device."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed GPUs too
+        return nn.Sequential(Normalise(*NORMALISATIONS[normalisation]), NETWORKS[name](size))
