@@ -15,6 +15,7 @@ from brittle.data.imagenet_c import released_folders
 from brittle.data.pixels import ImageSpace, read_image
 from brittle.data.source import Item
 from brittle.distortions.alexnet import ALEXNET_ERRORS, STANDARD
+from brittle.distortions.corruptions import corrupt
 from brittle.errors import BrittleError, did_you_mean, some_of
 from brittle.options import Commas, Options
 from brittle.plan import Distort, Distortion, Measurement
@@ -105,9 +106,7 @@ def _frost(folder: str) -> tuple[list[Tensor], str]:
 
 def _generated(condition: str, frost: list[Tensor]) -> Distortion:
     name, _, severity = condition.partition("/")
-    return lambda _items, pixels, seeds: __import__(
-        "brittle.distortions.corruptions", fromlist=["x"]
-    ).corrupt(pixels, name, int(severity), seeds, frost)
+    return lambda _items, pixels, seeds: corrupt(pixels, name, int(severity), seeds, frost)
 
 
 def _released(folder: Path, space: ImageSpace) -> Distortion:
