@@ -59,6 +59,7 @@ def gather_settings(
     models: Any = None,
     config: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
+    default_models: Iterable[str] = DEMO_MODELS,
     **arguments: Any,
 ) -> Settings:
     """Arguments that are not None win over the file. `overrides` has keys like 'pgd.steps'."""
@@ -76,7 +77,8 @@ def gather_settings(
             raise BrittleError(f"Write the setting {key!r} as STUDY.KEY, such as pgd.steps.")
         studies.setdefault(study, {})[setting] = value
     values |= {key: value for key, value in arguments.items() if value is not None}
-    return Settings.read({**values, "models": _specs(models, tables), "study_settings": studies})
+    specs = _specs(list(default_models) if models is None and not tables else models, tables)
+    return Settings.read({**values, "models": specs, "study_settings": studies})
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -125,9 +127,8 @@ def _specs(models: Any, tables: dict[str, dict[str, Any]]) -> dict[str, ModelSpe
         merged[name] = table | (dict(given) if isinstance(given, Mapping) else {"model": given})
     named = list(merged)
     merged |= {name: table for name, table in tables.items() if name not in merged}
-    if not merged and models is not None:
+    if not merged:
         raise BrittleError("The list of models is empty.")
-    merged = merged or {name: {"model": name} for name in DEMO_MODELS}
 
     specs = {name: ModelSpec.read(table, f"models.{name}.") for name, table in merged.items()}
     for name, spec in specs.items():

@@ -9,7 +9,7 @@ from brittle.data.imagenet_c import open_released, released_folders
 from brittle.data.memory import open_memory
 from brittle.data.neurips import download_neurips
 from brittle.data.sample import open_sample
-from brittle.data.sheets import is_neurips_sheet, open_sheet
+from brittle.data.sheets import is_neurips_sheet, kaggle_sheet, open_sheet
 from brittle.data.source import Source
 from brittle.errors import BrittleError, did_you_mean
 
@@ -33,6 +33,8 @@ def open_source(data: Any) -> Source:
         )
     if folders := released_folders(path):
         return open_released(path, folders)
+    if labels := kaggle_sheet(path):
+        return open_sheet(labels)
     sheets = [sheet for sheet in sorted(path.glob("*.csv")) if is_neurips_sheet(sheet)]
     if len(sheets) > 1 and path / "images.csv" not in sheets:
         raise BrittleError(f"{path} holds several NeurIPS-2017 sheets. Give the path of one.")

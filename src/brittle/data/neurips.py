@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
-import platformdirs
-import pooch
-
 from brittle.data.sheets import open_sheet
 from brittle.data.source import FileSource, Item
-from brittle.errors import BrittleError
+from brittle.downloads import cache_folder, download
 
 ADDRESS = (
     "https://raw.githubusercontent.com/phibenz/robustness_comparison_vit_mlp-mixer_cnn/"
     "e6bb01f3ff1c98d2022a8c1a822985be6d47f279/"
+)
+OFFLINE = (
+    "To work without the network, give a local copy as --data FOLDER, where FOLDER holds "
+    "images.csv and images/."
 )
 
 
@@ -27,40 +28,21 @@ def checksums() -> dict[str, str]:
 
 @dataclass(kw_only=True)
 class RemoteSource(FileSource):
-    remote: pooch.Pooch
-
     def fetch(self, items: Sequence[Item]) -> None:
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda item: _fetch(self.remote, f"images/{item.id}.png"), items))
+        _fetch([f"images/{item.id}.png" for item in items])
 
 
 def download_neurips() -> RemoteSource:
-    cache = Path(os.environ.get("BRITTLE_CACHE") or platformdirs.user_cache_dir("brittle"))
-    address = os.environ.get("BRITTLE_NEURIPS_URL", ADDRESS).rstrip("/") + "/"
-    folder = cache / "neurips2017"
-    try:
-        (folder / "images").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BrittleError(
-            f"Can't make the cache {folder}: {error.strerror}. Set BRITTLE_CACHE to another folder."
-        ) from error
-    remote = pooch.create(folder, address, registry=checksums())
-    local = replace(open_sheet(_fetch(remote, "images.csv")), name="neurips2017")
-    return RemoteSource(**vars(local), remote=remote)
+    (sheet,) = _fetch(["images.csv"])
+    return RemoteSource(**vars(replace(open_sheet(sheet), name="neurips2017")))
 
 
-def _fetch(remote: pooch.Pooch, name: str) -> Path:
-    pooch.get_logger().setLevel("WARNING")
-    try:
-        return Path(remote.fetch(name, downloader=pooch.HTTPDownloader(timeout=30)))
-    except ValueError:
-        cause = "what arrived has the wrong checksum, and was discarded"
-    except OSError as error:
-        response = getattr(error, "response", None)
-        cause = error.strerror or "there is no network connection to it"
-        if response is not None:
-            cause = f"the server answered {response.status_code}"
-    raise BrittleError(
-        f"Can't download {remote.get_url(name)}: {cause}. To work without the network, give a "
-        "local copy as --data FOLDER, where FOLDER holds images.csv and images/."
-    )
+def _fetch(names: Sequence[str]) -> list[Path]:
+    address = os.environ.get("BRITTLE_NEURIPS_URL", ADDRESS).rstrip("/")
+    folder, digests = cache_folder("neurips2017/images").parent, checksums()
+
+    def fetch(name: str) -> Path:
+        return download(f"{address}/{name}", folder / name, digests[name], OFFLINE)
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(fetch, names))

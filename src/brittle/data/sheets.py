@@ -1,4 +1,4 @@
-"""Label sheets: our own `image,label`, and NeurIPS-2017's `ImageId,TrueLabel`."""
+"""Label sheets: our own `image,label`, NeurIPS-2017's, and Kaggle's for ImageNet."""
 
 import csv
 import io
@@ -14,6 +14,8 @@ from brittle.imagenet import synsets
 
 OWN_COLUMNS = ("image", "label")
 NEURIPS_COLUMNS = ("imageid", "truelabel")
+KAGGLE_COLUMNS = ("imageid", "predictionstring")
+KAGGLE_SHEET, KAGGLE_IMAGES = "LOC_val_solution.csv", Path("ILSVRC/Data/CLS-LOC/val")
 HEADER_WITHIN = 20  # rows; a title may stand above the header
 
 
@@ -27,6 +29,8 @@ def open_sheet(sheet: Path) -> FileSource:
     columns, rows = _read(sheet)
     if columns == NEURIPS_COLUMNS:
         return _neurips(sheet, list(rows))
+    if columns == KAGGLE_COLUMNS:
+        return _kaggle(sheet, list(rows))
     rows = (row._replace(image=posixpath.normpath(row.image.replace("\\", "/"))) for row in rows)
     items = [
         Item(row.image, row.label, str(sheet.parent / row.image))
@@ -56,6 +60,29 @@ def _neurips(sheet: Path, rows: list[Row]) -> FileSource:
     return FileSource(name=str(sheet), kind="NeurIPS-2017", items=items, crop=1.0)
 
 
+def kaggle_sheet(folder: Path) -> Path | None:
+    """ImageNet's labels, if the folder is Kaggle's download or the images inside it."""
+    if (folder / KAGGLE_SHEET).is_file():
+        return folder / KAGGLE_SHEET
+    above = (parent / KAGGLE_SHEET for parent in folder.resolve().parents)
+    return next((s for s in above if s.is_file() and _kaggle_images(s).samefile(folder)), None)
+
+
+def _kaggle_images(sheet: Path) -> Path:
+    folders = (sheet.parent / KAGGLE_IMAGES, sheet.parent / "val")
+    return next((folder for folder in folders if folder.is_dir()), sheet.parent)
+
+
+def _kaggle(sheet: Path, rows: list[Row]) -> FileSource:
+    """A label is a synset followed by boxes. Folders by synset may have replaced the flat one."""
+    folder, items = _kaggle_images(sheet), []
+    sorted_in = (folder / rows[0].label.split()[0]).is_dir() if rows else False
+    for row in _distinct(sheet, rows):
+        synset, name = row.label.split()[0], f"{row.image}.JPEG"
+        items.append(Item(name, synset, str(folder / (synset if sorted_in else "") / name)))
+    return FileSource(name=str(sheet), kind="ImageNet", items=items)
+
+
 def _distinct(sheet: Path, rows: list[Row]) -> list[Row]:
     if not rows:
         raise BrittleError(f"{sheet} has a header but lists no images.")
@@ -78,7 +105,7 @@ def _read(sheet: Path) -> tuple[tuple[str, str], Iterator[Row]]:
         lines = _lines(sheet, text, delimiter)
         for _, (_, cells) in zip(range(HEADER_WITHIN), lines, strict=False):
             header = [cell.casefold() for cell in cells]
-            for columns in (NEURIPS_COLUMNS, OWN_COLUMNS):
+            for columns in (NEURIPS_COLUMNS, KAGGLE_COLUMNS, OWN_COLUMNS):
                 if set(columns) <= set(header):
                     return columns, _rows(sheet, lines, header, columns)
     raise BrittleError(

@@ -1,5 +1,6 @@
 """Writes a run's derived files: the two CSVs, the tables, the figures and report.html."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -16,11 +17,21 @@ from brittle.store.run import RunStore
 
 
 def write_report(analysis: Analysis, store: RunStore) -> None:
-    write = store.files.write
-    write("summary.csv", formats.csv(analysis.summary).encode())
-    write("comparisons.csv", formats.csv(analysis.comparisons).encode())
-    pictures = {}
-    for section in sections(analysis):
+    write_values(analysis, store)
+    context = run_context(analysis, store)
+    context["pictures"] = publish(context["sections"], store)
+    store.files.write("report.html", fill("report.html", analysis.manifest.models, context).encode())
+
+
+def write_values(analysis: Analysis, store: RunStore) -> None:
+    store.files.write("summary.csv", formats.csv(analysis.summary).encode())
+    store.files.write("comparisons.csv", formats.csv(analysis.comparisons).encode())
+
+
+def publish(shown: Iterable[formats.Section], store: RunStore) -> dict[str, str]:
+    """Write the tables and the figures, and return each figure for the page."""
+    write, pictures = store.files.write, {}
+    for section in shown:
         for table in section.tables:
             write(f"tables/{table.name}.md", formats.markdown(table).encode())
             write(f"tables/{table.name}.tex", formats.latex(table).encode())
@@ -29,28 +40,26 @@ def write_report(analysis: Analysis, store: RunStore) -> None:
             pictures[name] = data_uri(figure.pop("svg"), "svg+xml")
             for kind, content in figure.items():
                 write(f"figures/{name}.{kind}", content)
-    page = _fill("report.html", analysis, pictures=pictures, gallery=gallery(analysis, store))
-    write("report.html", page.encode())
+    return pictures
 
 
 def notebook_html(analysis: Analysis) -> str:
-    return _fill("notebook.html", analysis)
+    return fill("notebook.html", analysis.manifest.models, run_context(analysis))
 
 
-def _fill(template: str, analysis: Analysis, **more: Any) -> str:
-    return (
-        _templates()
-        .get_template(template)
-        .render(
-            run=analysis.manifest,
-            images=len(analysis.images),
-            verdicts=verdicts(analysis),
-            notes=analysis.notes,
-            sections=sections(analysis),
-            looks=looks(analysis.manifest.models),
-            **more,
-        )
-    )
+def run_context(analysis: Analysis, store: RunStore | None = None) -> dict[str, Any]:
+    return {
+        "run": analysis.manifest,
+        "images": len(analysis.images),
+        "verdicts": verdicts(analysis),
+        "notes": analysis.notes,
+        "sections": sections(analysis),
+        "gallery": gallery(analysis, store) if store else {},
+    }
+
+
+def fill(template: str, models: Iterable[str], context: dict[str, Any]) -> str:
+    return _templates().get_template(template).render(context, looks=looks(models))
 
 
 @cache

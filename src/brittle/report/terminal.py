@@ -1,5 +1,6 @@
 """The results as text: the tables, then the verdict, where the eye ends up."""
 
+from collections.abc import Iterable
 from itertools import chain
 
 from rich import box
@@ -12,6 +13,7 @@ from brittle.report.analysis import Analysis
 from brittle.report.formats import Table
 from brittle.report.sections import sections
 from brittle.report.verdict import verdicts
+from brittle.store.manifest import Note
 
 GAP = 3  # between columns
 
@@ -19,19 +21,23 @@ GAP = 3  # between columns
 def print_results(analysis: Analysis, console: Console) -> None:
     for section in sections(analysis):
         for table in section.tables:
-            _print_table(table, console)
+            print_table(table, console)
     for verdict in verdicts(analysis):
         console.print(Text(verdict.headline, "bold"), soft_wrap=True)
         console.print(Text(verdict.basis), soft_wrap=True)
         for line in [*(": ".join(standing) for standing in verdict.standings), *verdict.pairs]:
             console.print(Padding(Text(line), (0, 0, 0, 2), expand=False))
         console.print()
-    for note in analysis.notes:
+    print_notes(analysis.notes, console)
+
+
+def print_notes(notes: Iterable[Note], console: Console) -> None:
+    for note in notes:
         label = ("Warning: ", "bold red") if note.check else ("Note: ", "yellow")
         console.print(Text.assemble(label, str(note)), soft_wrap=True)
 
 
-def _print_table(table: Table, console: Console) -> None:
+def print_table(table: Table, console: Console) -> None:
     """A few columns at a time, so that no interval is cut to fit the width."""
     if table.layout == "folded":
         return

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from brittle.report.sections import Section
+from brittle.report.formats import Section
 from brittle.report.statistics import mean_interval, wilson
 from brittle.report.toy_figures import Perturbations, toy_drawings
 from brittle.report.toy_tables import toy_tables, toy_text

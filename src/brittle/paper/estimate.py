@@ -1,0 +1,72 @@
+"""A dry run: the work that `brittle paper` would do, and a guess at its time."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from brittle.data import open_source
+from brittle.data.neurips import checksums
+from brittle.engine.device import choose_device, describe_device, true_fp32
+from brittle.models import alias_of, load_model
+from brittle.paper.parts import Plan
+from brittle.plan import FitUniversal, Measurement, Transfer
+from brittle.run.progress import duration
+from brittle.settings import ModelSpec, Settings
+from brittle.studies import plan_measurements
+from brittle.toy import estimate_seconds
+
+EFFICIENCY = 0.7  # a network's share of the rate that plain matrix products reach
+
+
+def describe_work(plan: Plan, settings: Settings) -> Iterator[str]:
+    """It downloads none of the paper's checkpoints, and takes no finished work into account."""
+    device, total = choose_device(settings.device), 0.0
+    if plan.parts:
+        with true_fp32(device):
+            a_pass = sum(_seconds_a_pass(*model, device) for model in settings.models.items())
+        yield f"Models: {', '.join(settings.models)}"
+    for part in plan.parts:
+        data = part.settings.data
+        available = len(checksums()) - 1 if data == "neurips2017" else len(open_source(data).items)
+        images = min(available, part.settings.limit or available)
+        yield f"{images} images of {data}:"
+        for measurement in plan_measurements(part.settings):
+            passes = _passes(measurement, images, len(settings.models))
+            total += passes * a_pass
+            yield (
+                f"  {measurement.about.heading:<32}{passes:>14,.0f} passes a model"
+                f"{duration(passes * a_pass):>12}"
+            )
+    if plan.toy:
+        total += (seconds := estimate_seconds(plan.toy))
+        yield f"The toy experiment, {plan.toy.seeds} seeds: {duration(seconds)}"
+    yield from plan.left_out
+    yield f"About {duration(total)} in all on {describe_device(device)}. Searches may end sooner."
+
+
+def _passes(measurement: Measurement, images: int, models: int) -> float:
+    match job := measurement.job:
+        case FitUniversal():
+            return len(job.radii) * (job.attack.batches * measurement.passes + images * (models + 1))
+        case Transfer():
+            return images * (measurement.passes + len(job.radii) * models)
+    return images * measurement.passes
+
+
+@torch.no_grad()
+def _seconds_a_pass(name: str, spec: ModelSpec, device: torch.device) -> float:
+    if alias := alias_of(spec):
+        side = 1024 if device.type == "cpu" else 4096
+        matrix = torch.ones(side, side, device=device)
+        return _timed(lambda: matrix @ matrix) * alias.billion_products * 1e9 / side**3 / EFFICIENCY
+    model = load_model(name, spec).to(device)
+    pixels = torch.rand(4, 3, *(model.checkpoint.size or (224, 224)), device=device)
+    return _timed(lambda: model(pixels)) / len(pixels)
+
+
+def _timed(work: Callable[[], torch.Tensor]) -> float:
+    work().sum().item()  # the first call is slow
+    started = time.perf_counter()
+    work().sum().item()
+    return time.perf_counter() - started

@@ -1,0 +1,1 @@
+"""A reproduction of the paper, beside its published values and its claims."""
