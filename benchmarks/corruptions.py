@@ -16,7 +16,8 @@ from PIL import Image
 from scipy import ndimage, stats
 from torch import Tensor
 
-from brittle.distortions.corruptions import STANDARD, corrupt
+from brittle.distortions.alexnet import STANDARD
+from brittle.distortions.corruptions import corrupt
 from brittle.seeding import keyed_seed
 
 SEVERITIES = range(1, 6)

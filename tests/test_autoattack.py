@@ -1,5 +1,7 @@
 """AutoAttack and its stages against pyautoattack, on a model trained to resist them."""
 
+from collections import Counter
+
 import numpy as np
 import pyautoattack
 import pytest
@@ -10,6 +12,7 @@ from toys import by_image, exact_distances, labelled, linear, run, value
 from brittle.attacks.apgd import checkpoint_gaps
 from brittle.attacks.autoattack import AutoAttack
 from brittle.attacks.randomness import uniforms
+from brittle.attacks.square import Square
 
 PEER_NORMS = {"linf": "Linf", "l2": "L2"}
 
@@ -29,15 +32,24 @@ def peer_accuracy(model, images, labels, norm, stage=None):
 
 
 @pytest.mark.parametrize("norm", RADII)
-def test_no_weaker_than_pyautoattack_on_a_robust_model(norm, digits):
+def test_no_weaker_than_pyautoattack_on_a_robust_model(norm, digits, monkeypatch):
     model, *data = digits
+    proposals, step = Counter(), Square.step
+
+    def counted(attack, oracle, task, state):
+        proposals.update(task.seed.tolist())
+        return step(attack, oracle, task, state)
+
+    monkeypatch.setattr(Square, "step", counted)
     theirs = peer_accuracy(model, *data, norm)
     assert 0.3 < theirs < 0.9  # an undefended model would prove nothing
     results = run(model, data, "autoattack", norm=norm, eps=RADII[norm])
     assert value(results, "autoattack", "accuracy")[0] <= theirs + 0.01
     # A survivor met every stage in full, and every target cost one more look at the clean image.
     survivors = results.records.query("study == 'autoattack' and correct")
-    assert set(survivors.queries) == {100 + 9 * 101 + 9 * 201 + 5001}
+    assert list(proposals.values()).count(5000) == len(survivors)
+    # Square doesn't ask about a proposal that changes nothing.
+    assert (survivors.queries - (100 + 9 * 101 + 9 * 201)).between(2000, 5001).all()
 
 
 @pytest.mark.parametrize("norm", RADII)

@@ -10,7 +10,8 @@ from PIL import Image
 from scipy import ndimage, stats
 from skimage import data
 
-from brittle.distortions.corruptions import EXTRA, STANDARD, corrupt
+from brittle.distortions.alexnet import EXTRA, STANDARD
+from brittle.distortions.corruptions import corrupt
 from brittle.errors import BrittleError
 
 ALL = STANDARD + EXTRA

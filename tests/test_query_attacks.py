@@ -10,6 +10,7 @@ from scipy import stats
 from torch import nn
 from toys import (
     brief,
+    by_image,
     convnet,
     distances,
     exact_distances,
@@ -26,6 +27,7 @@ from brittle.attacks.bandits import Bandits
 from brittle.attacks.base import Task
 from brittle.attacks.boundary import Boundary
 from brittle.attacks.randomness import normals
+from brittle.engine.bench import probe_pixels
 from brittle.engine.oracle import Ledger, WatchedModel
 
 LABELS_ONLY = [("boundary", "l2"), ("hopskipjump", "l2"), ("hopskipjump", "linf")]
@@ -38,7 +40,15 @@ def by_queries(results, study, metric):
 
 def task_for(images, labels, radius):
     count = len(images)
-    return Task(images, labels, torch.full((count,), radius), torch.arange(count), 0 * labels)
+    return Task(
+        images,
+        labels,
+        torch.full((count,), radius),
+        torch.arange(count),
+        0 * labels,
+        images,
+        labels >= 0,
+    )
 
 
 @pytest.mark.parametrize(("study", "norm"), LABELS_ONLY)
@@ -47,10 +57,8 @@ def test_the_distance_approaches_a_linear_models_and_never_passes_it(study, norm
     data = labelled(model, 12)
     results = run(model, data, study, norm=norm, settings={f"{study}.queries": 7000})
     exact = exact_distances(model, *data, norm)
-    ratios = (
-        np.stack(results.records.trace_distances.dropna().map(lambda t: t[[11, 17, -1]]))
-        / exact[:, None]
-    )
+    traces = by_image(results, study, "trace_distances").iloc[:, 0]
+    ratios = np.stack([trace[[11, 17, -1]] for trace in traces]) / exact[:, None]
     early, later, last = np.median(ratios, axis=0)  # after 100, 1,000 and 7,000 queries
     assert early > later > last
     assert last < (1.05 if norm == "l2" else 1.35)
@@ -82,7 +90,8 @@ def test_the_recorded_queries_are_the_models_own_count_and_within_the_budget(stu
     model, seen = linear(), []
 
     def counted(images):
-        seen.append(len(images))
+        if not torch.equal(images, probe_pixels((3, 8, 8), "cpu")):
+            seen.append(len(images))
         return model(images)
 
     data = labelled(model, 6)
@@ -145,8 +154,9 @@ def test_each_of_bandits_priors_saves_queries():
         )
         return results.records.query("study == 'bandits'").queries.mean()
 
-    assert cost(tiles=4) < min(cost(tiles=0), cost(tiles=4, memory=False))
-    assert cost(tiles=4) < 0.5 * cost(tiles=0, memory=False)
+    both = cost(tiles=8)
+    assert both < min(cost(tiles=0), cost(tiles=8, memory=False))
+    assert both < 0.5 * cost(tiles=0, memory=False)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -34,7 +34,7 @@ def worked(monkeypatch):
         seen.extend((unit.model, unit.measurement.about.study, case.item.id) for case in unit.cases)
         return run_unit(bench, unit)
 
-    monkeypatch.setattr("brittle.run.driver.run_unit", spy)
+    monkeypatch.setattr("brittle.run.agenda.run_unit", spy)
     monkeypatch.setattr("brittle.run.admission.run_unit", spy)
     return seen
 
@@ -70,12 +70,12 @@ def test_without_out_nothing_is_written(tmp_path):
 
 
 def test_growing_a_run_does_each_piece_of_work_once(worked, monkeypatch):
-    monkeypatch.setattr("brittle.run.driver.SHARD", 16)
+    monkeypatch.setattr("brittle.run.pieces.SHARD", 16)
     monkeypatch.setattr("brittle.run.admission.TRIAL_IMAGES", 5)
     models = {"a": linear(), "b": linear()}
     run({"a": linear()}, DATA, "fgsm", limit=10, out="run")
     run({"a": linear()}, DATA, "fgsm", limit=20, out="run", batch_size=3)
-    run({"b": linear()}, DATA, "pgd", limit=7, out="run")
+    run({"b": linear()}, DATA, "pgd", limit=7, out="run", settings={"pgd.quick": True})
     assert sum(model == "b" for model, _, _ in worked) == 14
     run(models, DATA, "quick", out="run")
     grown = run(models, DATA, "quick", out="run")

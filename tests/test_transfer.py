@@ -40,8 +40,8 @@ def test_every_cell_is_what_torchattacks_examples_give(protocol):
                 model(IMAGES).argmax(1) == LABELS,
             )
             found = rows[rows.model == target].set_index("metric").value
-            assert found.error == pytest.approx(wrong.float().mean(), abs=0.02)
-            assert found.fooled == pytest.approx(wrong[was_right].float().mean(), abs=0.025)
+            assert found.error == pytest.approx(wrong.float().mean().item(), abs=0.02)
+            assert found.fooled == pytest.approx(wrong[was_right].float().mean().item(), abs=0.025)
     assert not (MODELS["b"](IMAGES).argmax(1) == LABELS).all()  # so error and fooled differ
 
 

@@ -44,7 +44,7 @@ def test_it_beats_noise_on_images_that_it_never_saw():
             fitted.update(torch.cdist(images.flatten(1), IMAGES.flatten(1)).argmin(1).tolist())
         return net(images)
 
-    results = universal(Wrapped(MODEL, forward), out="run")
+    results = universal(Wrapped(MODEL, forward), settings={"batches": 100}, out="run")
     scored = sorted(set(results.records.query("study == 'universal'").image.astype(int)))
     assert len(scored) == len(fitted) == 60
     assert not fitted & set(scored)
@@ -86,9 +86,8 @@ def test_the_papers_protocol_is_plain_adam_in_sheet_order_without_clipping():
 @pytest.mark.parametrize("protocol", [None, "paper"])
 def test_a_zero_perturbation_scores_exactly_a_mixers_clean_error(protocol):
     mixer = seeded(lambda: MlpMixer(5, img_size=8, patch_size=2, num_blocks=2, embed_dim=16)).eval()
-    seeded(
-        lambda: [torch.nn.init.normal_(p) for p in mixer.parameters()]
-    )  # its head starts at zero
+    seeded(lambda: torch.nn.init.normal_(mixer.head.weight))  # it starts at zero
+    mixer = Wrapped(mixer, lambda inner, images: inner(10 * (images - 0.5)))
     labels = mixer(images := pixels(60)).argmax(1)
     assert len(labels.unique()) > 1
     labels[:6] = (labels[:6] + 1) % 5

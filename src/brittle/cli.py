@@ -3,6 +3,8 @@
 import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +12,10 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from brittle import flags
+from brittle.aliases import ALIASES
 from brittle.errors import BrittleError
+from brittle.naming import printable
 from brittle.seeding import keyed_seed
 
 if TYPE_CHECKING:
@@ -24,126 +29,193 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 
 
 @app.command()
 def compare(
-    models: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[MODEL]...",
-            help="A Hugging Face id or folder, torchvision/NAME or FILE.py:FUNCTION. "
-            "NAME=MODEL sets the name shown. Default: a ViT and a ResNet.",
-        ),
-    ] = None,
-    data: Annotated[
-        str | None,
-        _option(
-            "SOURCE", "neurips2017, a folder or a CSV sheet. Default: five sample photographs."
-        ),
-    ] = None,
-    study: Annotated[
-        list[str] | None, _option("A,B", "Studies or presets: see `brittle list`. Default: quick.")
-    ] = None,
-    eps: Annotated[list[str] | None, _option("RADII", "Such as 0.5/255,1/255.")] = None,
-    norm: Annotated[str | None, _option("linf|l2", "The radii's norm. Default: linf.")] = None,
-    protocol: Annotated[
-        str | None, _option("paper", "As in the paper: the last iterate, and one run a radius.")
-    ] = None,
-    limit: Annotated[int | None, _option("N", "Use a seeded sample of N images.")] = None,
-    size: Annotated[
-        int | None, _option("PIXELS", "The images' side. Default: the largest model's, else 224.")
-    ] = None,
-    crop: Annotated[
-        float | None, _option("SHARE", "How much of a photograph to keep. Default: 0.875.")
-    ] = None,
-    set_: Annotated[
-        list[str] | None, _option("STUDY.KEY=VALUE", "A study's setting. Repeatable.", "--set")
-    ] = None,
-    config: Annotated[Path | None, _option("FILE.toml", "Settings and models' options.")] = None,
-    seed: Annotated[int | None, _option("S", "Default: 0.")] = None,
-    batch_size: Annotated[int | None, _option("B", "Changes speed and memory only.")] = None,
-    device: Annotated[str | None, _option("D", "Default: cuda if there is one, else cpu.")] = None,
-    out: Annotated[
-        Path | None, _option("DIR", "The run folder. Default: one under runs/ for this command.")
-    ] = None,
-    export: Annotated[
-        str | None, _option("exact|png", "Save the examples. A PNG is judged again once rounded.")
-    ] = None,
-    skip_unreadable: Annotated[
-        bool, typer.Option("--skip-unreadable", help="Leave out images that can't be read.")
-    ] = False,
-    allow_chance: Annotated[
-        bool, typer.Option("--allow-chance", help="Go on though clean accuracy is at chance.")
-    ] = False,
+    models: flags.Models = None,
+    data: flags.Data = None,
+    study: flags.Study = None,
+    eps: flags.Eps = None,
+    norm: flags.Norm = None,
+    protocol: flags.Protocol = None,
+    limit: flags.Limit = None,
+    size: flags.Size = None,
+    crop: flags.Crop = None,
+    set_: flags.Set = None,
+    config: flags.Config = None,
+    seed: flags.Seed = None,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = None,
+    precision: flags.Precision = None,
+    compile: flags.Compile = None,
+    workers: flags.Workers = None,
+    cluster: flags.Cluster = None,
+    out: flags.Out = None,
+    export: flags.Export = None,
+    skip_unreadable: flags.SkipUnreadable = None,
+    allow_chance: flags.AllowChance = None,
 ) -> None:
-    """Attack the models on the same images, and write a report. Run it again to resume."""
-    from brittle.settings import gather_settings
+    """Attack the models on the same images, and write a report. Run it again to resume.
 
-    settings = gather_settings(
-        models or None,
-        config,
-        dict(map(_assignment, set_ or [])),
-        data=data,
-        studies=",".join(study) if study else None,
-        eps=",".join(eps) if eps else None,
-        norm=norm,
-        protocol=protocol,
-        limit=limit,
-        size=size,
-        crop=crop,
-        seed=seed,
-        batch_size=batch_size,
-        device=device,
-        out=out,
-        export=export,
-        skip_unreadable=skip_unreadable or None,
-        allow_chance=allow_chance or None,
-    )
+    By default: a ViT and a ResNet, five sample photographs, and the quick preset.
+    """
+    settings = _settings(**locals())
     out = settings.out or _default_folder(settings)
-    try:
+    with _resumable(out):
         from brittle.run import run_comparison
 
         analysis = run_comparison(settings.model_copy(update={"out": out}), progress=True)
-    except KeyboardInterrupt:
-        typer.echo(f"Stopped. Finished images are in {out}; the same command resumes.", err=True)
-        raise typer.Exit(130) from None
     _show(analysis, out)
 
 
 @app.command()
-def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]) -> None:
+def paper(
+    models: flags.Models = None,
+    imagenet: Annotated[Path | None, flags.option("DIR", "ImageNet's validation set.")] = None,
+    imagenet_c: Annotated[Path | None, flags.option("DIR", "The released ImageNet-C.")] = None,
+    dry_run: Annotated[bool, flags.switch("--dry-run", "Show the work and its time.")] = False,
+    data: flags.Data = None,
+    study: flags.Study = None,
+    eps: flags.Eps = None,
+    norm: flags.Norm = None,
+    protocol: flags.Protocol = None,
+    limit: flags.Limit = None,
+    size: flags.Size = None,
+    crop: flags.Crop = None,
+    set_: flags.Set = None,
+    config: flags.Config = None,
+    seed: flags.Seed = None,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = None,
+    precision: flags.Precision = None,
+    compile: flags.Compile = None,
+    workers: flags.Workers = None,
+    cluster: flags.Cluster = None,
+    out: flags.Out = None,
+    export: flags.Export = None,
+    skip_unreadable: flags.SkipUnreadable = None,
+    allow_chance: flags.AllowChance = None,
+) -> None:
+    """Run the experiments of Benz et al., and set each value beside the published one.
+
+    By default: its ten checkpoints, the NeurIPS-2017 images, all its studies and its protocol.
+    """
+    shared = {k: v for k, v in locals().items() if k not in ("imagenet", "imagenet_c", "dry_run")}
+    settings = _settings(**shared, default_models=ALIASES)
+    from brittle.paper import run_paper
+    from brittle.paper.estimate import describe_work
+    from brittle.paper.parts import plan_paper
+
+    plan = plan_paper(settings, imagenet, imagenet_c)
+    for line in describe_work(plan, settings) if dry_run else plan.left_out:
+        typer.echo(line, err=not dry_run)
+    if not dry_run:
+        with _resumable(out := (settings.out or Path("runs/paper")).expanduser()):
+            run_paper(plan, settings, out)
+            report(out)
+
+
+@app.command()
+def report(folder: Folder) -> None:
     """Rebuild every table, figure and page from a run's records. Loads no model."""
     from brittle.report.analysis import analyse
     from brittle.report.page import write_report
+    from brittle.report.paper.evidence import gather_evidence
+    from brittle.report.paper.page import print_paper, reproduce, write_paper
     from brittle.store.files import locked
-    from brittle.store.run import RunStore
+    from brittle.store.paper import read_paper
+    from brittle.store.run import PAPER_FILE, RunStore
 
-    if not (folder / "run.json").is_file():
+    if not any((folder / name).is_file() for name in ("run.json", PAPER_FILE)):
         raise BrittleError(f"{folder} has no run.json. Give the --out folder of a run.")
     with locked(folder) as files:
         store = RunStore(files, str(folder))
-        analysis = analyse(store)
-        write_report(analysis, store)
-    _show(analysis, folder)
+        if record := read_paper(store):
+            write_paper(reproduction := reproduce(gather_evidence(folder, record)), store)
+            print_paper(reproduction, Console(highlight=False))
+            typer.echo(f"Report: {folder / 'report.html'}")
+        else:
+            write_report(analysis := analyse(store), store)
+            _show(analysis, folder)
+
+
+@app.command()
+def check(
+    folder: Folder,
+    min_accuracy: Annotated[
+        float | None, flags.option("SHARE", "Fail below this worst-case accuracy, such as 0.4.")
+    ] = None,
+    against: Annotated[
+        Path | None, flags.option("DIR", "Fail if significantly less accurate than in this run.")
+    ] = None,
+    model: Annotated[list[str] | None, flags.option("NAME", "Default: every model.")] = None,
+    eps: Annotated[str | None, flags.option("RADII", "Default: every radius of the run.")] = None,
+    norm: Annotated[
+        str | None, flags.option("linf|l2", "Default: both, or linf with --eps.")
+    ] = None,
+    allow_warnings: Annotated[
+        bool, flags.switch("--allow-warnings", "Pass a model that a trust check doubts.")
+    ] = False,
+) -> None:
+    """Exit with 3 if a finished run's robust accuracy is too low, or has fallen. For CI."""
+    from brittle.report.gate import Gate, check_run
+
+    gate = Gate.read({key: value for key, value in locals().items() if key in Gate.model_fields})
+    checks = list(check_run(folder, gate))
+    for passed, text in checks:
+        typer.echo(f"{'pass' if passed else 'FAIL'}  {printable(text)}")
+    if not all(passed for passed, _ in checks):
+        raise typer.Exit(3)
 
 
 @app.command("list")
 def list_studies() -> None:
-    """Show the studies, their settings and the presets."""
+    """Show the studies, their settings, the presets and the model aliases."""
     from brittle.studies import PRESETS, STUDIES
+    from brittle.studies.base import settings_of
+    from brittle.toy import ToySettings
 
-    for name, study in STUDIES.items():
-        typer.echo(f"{typer.style(name, bold=True)}: {study.summary}")
-        for key, default, meaning in study.settings():
+    entries = [(name, study.summary, study.settings()) for name, study in STUDIES.items()]
+    entries.append(
+        ("toy", "Networks that learn two stripes; brittle paper only.", settings_of(ToySettings))
+    )
+    for name, summary, settings in entries:
+        typer.echo(f"{typer.style(name, bold=True)}: {summary}")
+        for key, default, meaning in settings:
             typer.echo(f"  {f'{name}.{key}={default}':<32}  {meaning}")
         typer.echo()
     for name, studies in PRESETS.items():
         typer.echo(f"{typer.style(name, bold=True)} (preset): {', '.join(studies)}")
+    typer.echo("Both set pgd.quick=true.\n")
+    for name, alias in ALIASES.items():
+        source = "Google's .npz file" if alias.architecture else alias.source
+        typer.echo(f"{typer.style(name, bold=True)} (model): the paper's {alias.title}, {source}")
+
+
+def _settings(
+    models: list[str] | None,
+    config: Path | None,
+    set_: list[str] | None,
+    study: list[str] | None,
+    eps: list[str] | None,
+    **others: Any,
+) -> "Settings":
+    from brittle.settings import gather_settings
+
+    lists = {key: ",".join(its) for key, its in (("studies", study), ("eps", eps)) if its}
+    overrides = dict(map(_assignment, set_ or []))
+    return gather_settings(models or None, config, overrides, **(others | lists))
+
+
+@contextmanager
+def _resumable(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        typer.echo(f"Stopped. Finished images are in {out}; the same command resumes.", err=True)
+        raise typer.Exit(130) from None
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -156,6 +228,7 @@ def _assignment(text: str) -> tuple[str, str]:
 def _default_folder(settings: "Settings") -> Path:
     """The same command finds its folder again, also with more images or on another device."""
     free = {"limit", "batch_size", "device", "skip_unreadable", "allow_chance"}
+    free |= {"precision", "compile", "workers", "cluster"}
     return Path("runs", f"{keyed_seed(repr(settings.model_dump(exclude=free))) >> 31:08x}")
 
 
@@ -174,5 +247,6 @@ def main() -> None:
     except BrittleError as error:
         if os.environ.get("BRITTLE_DEBUG"):
             raise
-        Console(stderr=True).print(Text.assemble(("Error: ", "red"), str(error)), soft_wrap=True)
+        message = Text.assemble(("Error: ", "red"), printable(str(error)))
+        Console(stderr=True).print(message, soft_wrap=True)
         sys.exit(1)

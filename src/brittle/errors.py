@@ -24,3 +24,10 @@ def gist(error: BaseException) -> str:
     """The opening of another library's message, short enough to quote."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}{'…' if len(text) > 300 else ''}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's GPU allocator has a class of its own for this."""
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))

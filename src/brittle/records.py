@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from brittle.radii import NORM_NAMES
+from brittle.radii import NORM_NAMES, format_radius
 
+Precision = Literal["fp32", "fp16", "bf16"]
 AttackKind = Literal["radius", "distance", "classwise"]
 GridKind = Literal["transfer", "universal", "corruptions", "frequency", "fourier"]
 NOISE = "(random noise)"  # the source of the control for universal perturbations
 RELEASED = "ImageNet-C"  # the kind of data that has no clean images
+FRAGILE = 3  # how many images keep their pixels, for each model and measurement
 # The query counts at which a search's best distance is noted.
 TRACE_MARKS = (1, 2, 3, 5, 7, *(m * 10**k for k in range(7) for m in (10, 15, 20, 30, 50, 70)))
 
@@ -43,6 +45,22 @@ class Description(BaseModel):
         return f"{self.title}, {NORM_NAMES[self.norm]}" if self.norm else self.title
 
 
+class Mode(BaseModel):
+    """How the attacks that allow it search on one model."""
+
+    precision: Precision = "fp32"
+    # In each norm, the least radius that it is used at. Below that, the search is in fp32.
+    least_radius: dict[str, float] = {}
+    compiled: bool = False
+
+    def __str__(self) -> str:
+        spans = [
+            f"{self.precision} from {NORM_NAMES[norm]} {format_radius(radius, norm)} up"
+            for norm, radius in self.least_radius.items()
+        ]
+        return ", ".join([*(spans or ["fp32"]), *["compiled"] * self.compiled])
+
+
 class Status(StrEnum):
     OK = "ok"
     NOT_FOUND = "not_found"  # a least-distance search found no example: the distance is infinite
@@ -64,8 +82,8 @@ class Record:
     correct: bool | None
     distance: float | None = None
     queries: int = 0
-    probes: int = 0
     status: str = Status.OK
+    probes: int = 0
     attack: str = ""
     zero_gradient: bool = False
     file: str = ""
@@ -82,6 +100,13 @@ class Example:
     record: Record
     clean: NDArray[np.float32]
     adversarial: NDArray[np.float32]
+
+    @property
+    def rank(self) -> tuple[float, int, str]:
+        """Lowest for the most fragile. An L∞ distance is scaled to stand beside L2 ones."""
+        scale = self.clean.size**0.5 if self.record.norm == "linf" else 1
+        size = float(f"{scale * (self.record.distance or 0):.3g}")  # so rounding breaks no tie
+        return size, self.record.queries, self.record.image
 
 
 @dataclass

@@ -6,6 +6,7 @@ import pandas as pd
 from rich.console import Console
 
 from brittle.report.analysis import Analysis
+from brittle.report.methods import methods
 from brittle.report.page import notebook_html
 from brittle.report.terminal import print_results
 from brittle.report.verdict import verdicts
@@ -36,6 +37,11 @@ class Results:
     def verdict(self) -> str:
         """The answer in plain words, a line for each norm."""
         return "\n".join(verdict.headline for verdict in verdicts(self._analysis))
+
+    @property
+    def methods(self) -> str:
+        """A paragraph that states what was run, as in methods.txt."""
+        return methods(self._analysis)
 
     @property
     def notes(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
+from brittle import limits
 from brittle.errors import BrittleError, did_you_mean, gist
 from brittle.options import Commas, Options
 from brittle.radii import Norm
@@ -28,7 +29,7 @@ class ModelSpec(Options):
     weights: Path | None = None
     mean: Annotated[tuple[float, ...] | None, BeforeValidator(_as_list)] = None
     std: Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(_as_list)] = None
-    size: PositiveInt | None = None
+    size: int | None = Field(None, gt=0, le=limits.RUN_SIDE)
     channels: Literal[1, 3] | None = None
     classes: tuple[str, ...] | None = None
     family: Literal["vit", "mixer", "cnn"] | None = None
@@ -42,17 +43,25 @@ class Settings(Options):
     norm: Norm = "linf"
     protocol: Literal["default", "paper"] = "default"
     limit: PositiveInt | None = None
-    size: PositiveInt | None = None
-    crop: float | None = Field(None, gt=0, le=1)
+    size: int | None = Field(None, gt=0, le=limits.RUN_SIDE)
+    crop: float | None = Field(None, ge=0.1, le=1)
     seed: int = 0
     batch_size: PositiveInt | None = None
     device: str | None = None
+    precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    compile: bool | None = None
+    workers: PositiveInt | None = None
+    cluster: str | None = None
     out: Path | None = None
     export: Literal["exact", "png"] | None = None
     attacks: dict[str, Callable[..., Any]] = Field(default_factory=dict)
     skip_unreadable: bool = False
     allow_chance: bool = False
     study_settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    @property
+    def distributed(self) -> bool:
+        return bool(self.workers or self.cluster)
 
 
 def gather_settings(
@@ -83,10 +92,10 @@ def gather_settings(
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = tomllib.loads(limits.read_text(path, limits.SETTINGS_MB))
     except UnicodeDecodeError:
         raise BrittleError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except (OSError, RecursionError, tomllib.TOMLDecodeError) as error:
         raise BrittleError(f"Can't read the settings in {path}. {gist(error)}") from None
     if "study" in values:
         values["studies"] = values.pop("study")

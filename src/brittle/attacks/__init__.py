@@ -10,12 +10,12 @@ from brittle.attacks.deepfool import DeepFool
 from brittle.attacks.fgsm import FGSM
 from brittle.attacks.fmn import FMN
 from brittle.attacks.hopskipjump import HopSkipJump
-from brittle.attacks.pgd import PGD
+from brittle.attacks.quick_pgd import QuickPGD
 from brittle.attacks.square import Square
 
 ATTACKS: dict[str, type[Attack]] = {
     "fgsm": FGSM,
-    "pgd": PGD,
+    "pgd": QuickPGD,
     "cw": CarliniWagner,
     "deepfool": DeepFool,
     "ddn": DDN,

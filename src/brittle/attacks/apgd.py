@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from brittle.attacks.base import IterativeAttack, Oracle, State, Task
-from brittle.attacks.geometry import TINY, choose, length, per_row, project, steepest
+from brittle.attacks.geometry import TINY, choose, length, maybe_any, per_row, project, steepest
 from brittle.attacks.losses import log_odds, rival_ranked, targeted_dlr
 from brittle.attacks.randomness import draw
 
@@ -42,6 +42,7 @@ class APGD(IterativeAttack[APGDState]):
     """PGD with momentum, which halves its step and returns to its best point when it stalls."""
 
     title = "APGD"
+    tolerates_half = True
 
     steps: int
     targets: int = 0  # none: maximise cross-entropy
@@ -88,7 +89,7 @@ class APGD(IterativeAttack[APGDState]):
         state.best_loss = torch.where(better, loss, state.best_loss)
 
         here, gap = state.pixels, checkpoint_gaps(self.steps, loss.device)[state.step]
-        if gap.any():
+        if maybe_any(gap):
             halve = _checkpoint(state, gap)
             here = choose(halve, state.best, here)
             gradient = choose(halve, state.best_gradient, gradient)

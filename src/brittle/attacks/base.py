@@ -26,6 +26,8 @@ class Task:
     radius: Tensor  # infinite for a least-distance search
     seed: Tensor
     attempt: Tensor  # counts from 0; see `IterativeAttack.attempts`
+    ended_below: Tensor  # the last pixels at the next smaller radius, or else the clean ones
+    is_largest: Tensor  # of the radii
 
 
 @dataclass
@@ -89,6 +91,8 @@ class Attack(Options):
     paper: ClassVar[dict[str, Any] | None] = None
     access: ClassVar[Access] = Access.GRADIENTS
     follows_eps: ClassVar[bool] = True  # whether --eps replaces its radii
+    # Whether it may search in half precision. Small probes and steps along a boundary may not.
+    tolerates_half: ClassVar[bool] = False
     # The default radii in each norm that it works in, its default norm first.
     radii: ClassVar[dict[Norm, str]] = {
         "linf": "0.1/255,0.3/255,0.5/255,1/255,3/255",
@@ -100,6 +104,10 @@ class Attack(Options):
     @abstractmethod
     def passes(self) -> float:
         """Roughly the forward passes that one search costs, a backward pass counting as one."""
+
+    def method(self) -> str:
+        """What it does with these settings, for the report."""
+        return " ".join((self.__doc__ or "").split())
 
     def budget(self) -> int | None:
         """The most queries that the engine lets one search make."""

@@ -7,9 +7,17 @@ from pydantic import Field
 from torch import Tensor
 
 from brittle.attacks.base import L2_ONLY, MinimalAttack, Oracle, State, Task
-from brittle.attacks.geometry import annealed, farthest, length, per_row, steepest
+from brittle.attacks.geometry import (
+    annealed,
+    choose,
+    farthest,
+    length,
+    maybe_any,
+    per_row,
+    steepest,
+)
 from brittle.attacks.losses import lead, log_odds
-from brittle.attacks.randomness import draw
+from brittle.attacks.randomness import normals
 
 
 @dataclass
@@ -42,8 +50,8 @@ class DDN(MinimalAttack[DDNState]):
             near = (state.step == 0) & (gap < 0)
             guess = (10 * gap.abs() / length(gradient, "l2")).minimum(state.radius)
             state.radius = torch.where(near, guess, state.radius)
-        if (flat := length(gradient, "linf") == 0).any():
-            gradient[flat] = draw(torch.randn, gradient[flat], (task.seed + state.step)[flat])
+        if maybe_any(flat := length(gradient, "linf") == 0):
+            gradient = choose(flat, normals(task.seed, state.step, gradient.shape[1:]), gradient)
         stride = per_row(annealed(state.step, self.steps, 1.0, 0.01))
         delta = state.pixels - task.clean + stride * steepest(gradient, "l2")
         factor = torch.where(fooled, 1 - self.gamma, 1 + self.gamma)

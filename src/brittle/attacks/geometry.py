@@ -55,3 +55,8 @@ def annealed(step: Tensor, steps: int, first: float, last: float) -> Tensor:
 def choose(rows: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
     """`torch.where` with one condition for each image."""
     return torch.where(per_row(rows), chosen, otherwise)
+
+
+def maybe_any(rows: Tensor) -> bool:
+    """Guards work that does nothing outside `rows`. A GPU does it sooner than it could answer."""
+    return not rows.is_cpu or bool(rows.any())

@@ -16,6 +16,7 @@ class PGD(IterativeAttack[State]):
     """Many small steps up the gradient of the cross-entropy, each projected into the radius."""
 
     title = "PGD"
+    tolerates_half = True
     paper: ClassVar[dict[str, Any]] = {"stable_loss": False}
 
     steps: int = Field(20, gt=0, description="gradient steps at each radius")

@@ -22,6 +22,7 @@ class Universal(Attack):
     """One perturbation for each model, fitted by Adam, and added to every image."""
 
     title = "Universal"
+    tolerates_half = True
     radii: ClassVar[dict[Norm, str]] = {"linf": "10/255"}
     paper: ClassVar[dict[str, Any]] = {
         "batches": 2000,

@@ -10,18 +10,27 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torchvision.transforms import functional
 
+from brittle import limits
 from brittle.errors import BrittleError
 
 PHOTO_CROP = 0.875
+TOO_LARGE = f"it is larger than the limit of {limits.IMAGE_PIXELS // 10**6} megapixels"
 
 
 def decode(content: bytes) -> Image.Image:
     if not content:
         raise ValueError("the file is empty")
     try:
-        return as_viewed(Image.open(io.BytesIO(content)))
+        image = Image.open(io.BytesIO(content))  # reads only the header
+    except Image.DecompressionBombError:
+        raise ValueError(TOO_LARGE) from None
     except UnidentifiedImageError:
         raise ValueError("not an image in a format that Pillow reads") from None
+    if image.width * image.height > limits.IMAGE_PIXELS:
+        raise ValueError(TOO_LARGE)
+    if max(image.size) > limits.IMAGE_ASPECT * min(image.size):
+        raise ValueError(f"one side is more than {limits.IMAGE_ASPECT} times the other")
+    return as_viewed(image)
 
 
 def read_image(file: Path) -> Image.Image:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from brittle import limits
 from brittle.data.source import FileSource, Item
 from brittle.errors import BrittleError
 from brittle.imagenet import synsets
@@ -98,7 +99,7 @@ def _distinct(sheet: Path, rows: list[Row]) -> list[Row]:
 
 def _read(sheet: Path) -> tuple[tuple[str, str], Iterator[Row]]:
     try:
-        text = sheet.read_text(encoding="utf-8-sig")
+        text = limits.read_text(sheet, limits.SHEET_MB)
     except UnicodeDecodeError:
         raise BrittleError(f"{sheet} is not UTF-8 text. Save the sheet as 'CSV UTF-8'.") from None
     for delimiter in ",;\t|":

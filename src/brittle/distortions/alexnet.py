@@ -22,7 +22,8 @@ ALEXNET_ERRORS = {
     "spatter": (0.47196, 0.62194, 0.75052, 0.84132, 0.90182),
     "saturate": (0.59342, 0.65514, 0.51174, 0.70834, 0.82260),
 }
-STANDARD = tuple(ALEXNET_ERRORS)[:15]  # the last four are extras, outside mCE
+STANDARD = tuple(ALEXNET_ERRORS)[:15]
+EXTRA = tuple(ALEXNET_ERRORS)[15:]  # outside mCE
 
 
 def alexnet_error(condition: str) -> float:

@@ -20,6 +20,6 @@ def with_wave(pixels: Tensor, down: int, across: int, strength: float, seeds: Te
     _, channels, height, width = pixels.shape
     rows, columns = (torch.arange(n, dtype=torch.float64) / n for n in (height, width))
     phase = 2 * torch.pi * (down * rows[:, None] + across * columns) + torch.pi / 4
-    wave = ((2 / (height * width)) ** 0.5 * phase.cos()).to(pixels)
+    wave: Tensor = ((2 / (height * width)) ** 0.5 * phase.cos()).to(pixels)
     signs: Tensor = 2 * (seeds[:, None] >> torch.arange(channels, device=seeds.device) & 1) - 1
     return (pixels + strength * signs[:, :, None, None] * wave).clamp(0, 1)

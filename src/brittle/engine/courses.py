@@ -24,10 +24,12 @@ def sweep(bench: Bench, unit: Unit, job: Sweep, case: Case) -> Course:
     if not needs_attack(case, job.shortcuts):
         return image_result(bench, unit, case, outcomes)
     clean = bench.pixels([case])
-    carried = None
+    carried, below = None, clean
     for radius in filter(None, job.radii):
-        outcome = carried or (yield from _cascade(bench, unit, job, case, clean, radius))
+        outcome = carried or (yield from _cascade(bench, unit, job, case, clean, radius, below))
         outcomes[radius] = outcome
+        if job.shortcuts and outcome.verdict.pixels is not None:
+            below = outcome.verdict.pixels[None]
         if job.shortcuts and outcome.verdict.fooled:
             carried = Outcome(outcome.verdict, outcome.attack)
     return image_result(bench, unit, case, outcomes, clean)
@@ -38,19 +40,22 @@ def minimise(bench: Bench, unit: Unit, job: Minimise, case: Case) -> Course:
         return image_result(bench, unit, case, {math.inf: unattacked(case)})
     clean = bench.pixels([case])
     task = make_task(unit, [case], clean)
-    outcome = yield from _search(bench, job.attack, task, job.shortcuts, stop_early=False)
+    outcome = yield from _search(bench, unit, job.attack, task, math.inf, job.shortcuts, False)
     return image_result(bench, unit, case, {math.inf: outcome}, clean)
 
 
 def _cascade(
-    bench: Bench, unit: Unit, job: Sweep, case: Case, clean: Tensor, radius: float
+    bench: Bench, unit: Unit, job: Sweep, case: Case, clean: Tensor, radius: float, below: Tensor
 ) -> Searching:
     """Each stage and each of its attempts in turn, up to the first success."""
     tried: list[Outcome] = []
     for name, attack in job.stages.items():
         for attempt in range(attack.attempts(bench.outputs)):
             task = make_task(unit, [case], clean, radius, name, attempt)
-            outcome = yield from _search(bench, attack, task, job.shortcuts, job.shortcuts)
+            task.ended_below, task.is_largest = below, task.is_largest & (radius == job.radii[-1])
+            outcome = yield from _search(
+                bench, unit, attack, task, radius, job.shortcuts, job.shortcuts
+            )
             tried.append(outcome)
             if outcome.verdict.fooled:
                 return _together(tried, replace(outcome, attack=name))
@@ -60,10 +65,16 @@ def _cascade(
 
 
 def _search(
-    bench: Bench, attack: IterativeAttack[Any], task: Task, tuned: bool, stop_early: bool
+    bench: Bench,
+    unit: Unit,
+    attack: IterativeAttack[Any],
+    task: Task,
+    radius: float,
+    tuned: bool,
+    stop_early: bool,
 ) -> Searching:
     """One search, run again without the tuned copy if that may have let it down."""
-    model, plain = bench.search_model(tuned), bench.search_model(tuned=False)
+    model, plain = bench.search_model(unit, attack, radius, tuned), bench.plain
     first = yield Request(Search(attack, model, stop_early), task)
     if model is plain or first.verdict.fooled or not (first.overruled or first.verdict is FAILED):
         return first

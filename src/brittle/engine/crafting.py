@@ -1,12 +1,12 @@
 """Attacks that take every step on every image, since what matters is the perturbation itself."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from brittle.attacks.base import IterativeAttack, Task
 from brittle.attacks.geometry import choose
@@ -24,25 +24,34 @@ from brittle.records import Crafted, ImageResult
 LEVELS = 32767  # a stored perturbation is exact to this share of its radius
 
 
-def _every_step(
-    bench: Bench, attack: IterativeAttack[Any], task: Task, tuned: bool
-) -> tuple[Tensor, Ledger]:
+def every_step(model: nn.Module, attack: IterativeAttack[Any], task: Task) -> tuple[Tensor, Ledger]:
     ledger = Ledger.blank(task)
-    oracle = WatchedModel(bench.search_model(tuned), task, ledger, attack)
+    oracle = WatchedModel(model, task, ledger, attack)
     state = attack.start(oracle, task)
     while task.radius.any() and not attack.step(oracle, task, state).all():
         pass
-    return state.pixels, ledger
+    return state.pixels, ledger.on_host()
+
+
+def _perturb(
+    bench: Bench, unit: Unit, job: Transfer | Spectrum, task: Task, radius: float
+) -> tuple[Tensor, Ledger]:
+    """A NaN may be the fast copy's doing, so the model itself has the last word."""
+    model = bench.search_model(unit, job.attack, radius, job.tuned)
+    pixels, ledger = every_step(model, job.attack, task)
+    if model is not bench.plain and ledger.failed.any():
+        return every_step(bench.plain, job.attack, task)
+    return pixels, ledger
 
 
 def craft(bench: Bench, unit: Unit, job: Transfer) -> Iterator[dict[str, Crafted]]:
     """Yields each batch's perturbations by image."""
     for cases in chunks(unit.cases, bench.batch_size):
         clean, parts = bench.pixels(cases), []
-        unlabelled = torch.tensor([case.label is None for case in cases], device=clean.device)
+        unlabelled = torch.tensor([case.label is None for case in cases])
         for radius in job.radii:
             task = make_task(unit, cases, clean, radius)
-            pixels, ledger = _every_step(bench, job.attack, task, job.tuned)
+            pixels, ledger = _perturb(bench, unit, job, task, radius)
             shares = ((pixels - clean) / (radius or 1)).clamp(-1, 1)
             levels = (LEVELS * shares).round().to(torch.int16)
             parts.append((levels, ledger.failed | unlabelled, ledger.zero_gradient))
@@ -50,9 +59,9 @@ def craft(bench: Bench, unit: Unit, job: Transfer) -> Iterator[dict[str, Crafted
         yield {case.item.id: Crafted(*(a[row] for a in arrays)) for row, case in enumerate(cases)}
 
 
-def transferred(unit: Unit, job: Transfer, source: str, load: Callable[[str], Crafted]) -> Alter:
+def transferred(unit: Unit, job: Transfer, source: str, crafted: Mapping[str, Crafted]) -> Alter:
     def alter(cases: Sequence[Case], clean: Tensor) -> Iterator[Altered]:
-        stored = [load(case.item.id) for case in cases]
+        stored = [crafted[case.item.id] for case in cases]
         for index, radius in enumerate(job.radii):
             levels = torch.from_numpy(np.stack([s.levels[index] for s in stored])).to(clean)
             failed = torch.tensor([bool(s.failed[index]) for s in stored], device=clean.device)
@@ -66,7 +75,7 @@ def transferred(unit: Unit, job: Transfer, source: str, load: Callable[[str], Cr
 def run_spectrum(bench: Bench, unit: Unit, job: Spectrum) -> Iterator[list[ImageResult]]:
     for cases in chunks(unit.cases, bench.batch_size):
         task = make_task(unit, cases, bench.pixels(cases), job.radius)
-        pixels, ledger = _every_step(bench, job.attack, task, job.tuned)
+        pixels, ledger = _perturb(bench, unit, job, task, job.radius)
         spectra, results = coarse_spectrum((pixels - task.clean).cpu().numpy()), []
         for row, verdict in enumerate(judge(bench.exact, task, pixels, job.attack.norm)):
             failed = bool(ledger.failed[row]) or cases[row].label is None

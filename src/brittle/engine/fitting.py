@@ -1,14 +1,13 @@
 """Fits a universal perturbation, and adds it to images."""
 
-import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from itertools import chain, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from brittle.attacks.universal import Fit
+from brittle.attacks.universal import Fit, Universal
 from brittle.engine.altered import Alter, Altered
 from brittle.engine.bench import Bench, make_task
 from brittle.engine.oracle import Ledger, WatchedModel
@@ -18,28 +17,37 @@ from brittle.records import Pattern
 from brittle.seeding import keyed_seed
 
 
-def fit_steps(
-    bench: Bench, unit: Unit, job: FitUniversal, radius: float, fit: Fit
-) -> Iterator[None]:
-    """Advance `fit` from wherever it stands, and yield after each step."""
-    attack, model = job.attack, bench.search_model(job.tuned)
+def fitting_batches(unit: Unit, attack: Universal, first: int) -> Iterator[Sequence[Case]]:
+    """The images of each step, from step `first` to the last."""
     cases = [case for case in unit.cases if case.clean_prediction is not None]
-    in_a_pass = math.ceil(len(cases) / attack.batch)
 
-    @lru_cache(1)
-    def batches(epoch: int) -> list[Sequence[Case]]:
+    def in_a_pass(epoch: int) -> Iterator[Sequence[Case]]:
         rng = np.random.default_rng(keyed_seed(unit.seed, "universal", epoch))
         order = rng.permutation(len(cases)) if attack.shuffle else range(len(cases))
-        return list(chunks([cases[index] for index in order], attack.batch))
+        return chunks([cases[index] for index in order], attack.batch)
 
-    for step in range(int(fit.step), attack.batches if radius and cases else 0):
-        batch, total = batches(step // in_a_pass)[step % in_a_pass], torch.zeros_like(fit.momentum)
+    return islice(chain.from_iterable(map(in_a_pass, range(attack.batches))), first, attack.batches)
+
+
+def fit_steps(
+    job: FitUniversal,
+    radius: float,
+    before: Fit,
+    batches: Sequence[Sequence[Case]],
+    unit: Unit,
+    bench: Bench,
+) -> Iterator[Fit]:
+    """Yields the fit after these steps."""
+    attack, model = job.attack, bench.search_model(unit, job.attack, radius, job.tuned)
+    fit = Fit(**{key: value.to(bench.device) for key, value in vars(before).items()})
+    for batch in batches:
+        total = torch.zeros_like(fit.momentum)
         for part in chunks(batch, bench.batch_size):
             task = make_task(unit, part, bench.pixels(part), radius)
             oracle = WatchedModel(model, task, Ledger.blank(task), attack)
             total += attack.gradient(oracle, task.clean, fit)
         attack.step(fit, total / len(batch), radius)
-        yield
+    yield Fit(**{key: value.cpu() for key, value in vars(fit).items()})
 
 
 def with_patterns(unit: Unit, job: FitUniversal, patterns: Sequence[Pattern]) -> Alter:

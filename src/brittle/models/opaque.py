@@ -35,36 +35,49 @@ def from_callable(function: Callable[[Tensor], Any], origin: str = "") -> Checkp
     return Checkpoint(Opaque(function), origin or f"the callable {name}", access=Access.SCORES)
 
 
+class OnnxRunner:
+    def __init__(self, source: Path | bytes) -> None:
+        try:
+            import onnxruntime
+        except ImportError:
+            raise BrittleError(
+                "ONNX files need ONNX Runtime: pip install onnxruntime (the onnx extra)."
+            ) from None
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        self.source = source
+        self.session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        self.entry, *others = inputs = self.session.get_inputs()
+        if others or len(self.entry.shape) != 4 or self.entry.type not in ONNX_TYPES:
+            found = ", ".join(f"{i.type} {i.shape}" for i in inputs)
+            raise BrittleError(
+                f"It must take one batch of floating-point images, but takes {found}."
+            )
+        self.batch, *sides = (s if isinstance(s, int) and s > 0 else None for s in self.entry.shape)
+        self.channels_last = sides[2] in (1, 3) and sides[0] not in (1, 3)
+        self.shape = (sides[2], *sides[:2]) if self.channels_last else sides
+
+    def __call__(self, pixels: Tensor) -> Any:
+        images = (pixels.permute(0, 2, 3, 1) if self.channels_last else pixels).numpy()
+        size, outputs = self.batch or len(images), []
+        for start in range(0, len(images), size):
+            part = images[start : start + size].astype(ONNX_TYPES[self.entry.type])
+            filled = np.resize(part, (size, *part.shape[1:]))  # the file may fix its batch size
+            outputs.append(self.session.run(None, {self.entry.name: filled})[0][: len(part)])
+        return np.concatenate(outputs)
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        """For a worker, which gets the graph and its weights in one piece."""
+        import onnx
+
+        return OnnxRunner, (onnx.load(str(self.source)).SerializeToString(),)
+
+
 def from_onnx(file: Path) -> Checkpoint:
     if not file.is_file():
         raise BrittleError(f"There is no file {file}.")
-    try:
-        import onnxruntime
-    except ImportError:
-        raise BrittleError(
-            "ONNX files need ONNX Runtime: pip install onnxruntime (the onnx extra)."
-        ) from None
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-    entry, *others = session.get_inputs()
-    if others or len(entry.shape) != 4 or entry.type not in ONNX_TYPES:
-        found = ", ".join(f"{i.type} {i.shape}" for i in session.get_inputs())
-        raise BrittleError(f"It must take one batch of floating-point images, but takes {found}.")
-    batch, *sides = (side if isinstance(side, int) and side > 0 else None for side in entry.shape)
-    channels_last = sides[2] in (1, 3) and sides[0] not in (1, 3)
-    channels, height, width = (sides[2], *sides[:2]) if channels_last else sides
-
-    def run(pixels: Tensor) -> Any:
-        images = (pixels.permute(0, 2, 3, 1) if channels_last else pixels).numpy()
-        size, outputs = batch or len(images), []
-        for start in range(0, len(images), size):
-            part = images[start : start + size].astype(ONNX_TYPES[entry.type])
-            filled = np.resize(part, (size, *part.shape[1:]))  # the file may fix its batch size
-            outputs.append(session.run(None, {entry.name: filled})[0][: len(part)])
-        return np.concatenate(outputs)
-
-    checkpoint = from_callable(run, file.name)
+    runner = OnnxRunner(file)
+    checkpoint, (channels, height, width) = from_callable(runner, file.name), runner.shape
     checkpoint.size, checkpoint.channels = (height, width) if height and width else None, channels
     with file.open("rb") as content:
         checkpoint.digest = hashlib.file_digest(content, "sha256").hexdigest()

@@ -48,7 +48,9 @@ def describe_work(plan: Plan, settings: Settings) -> Iterator[str]:
 def _passes(measurement: Measurement, images: int, models: int) -> float:
     match job := measurement.job:
         case FitUniversal():
-            return len(job.radii) * (job.attack.batches * measurement.passes + images * (models + 1))
+            return len(job.radii) * (
+                job.attack.batches * measurement.passes + images * (models + 1)
+            )
         case Transfer():
             return images * (measurement.passes + len(job.radii) * models)
     return images * measurement.passes

@@ -85,8 +85,10 @@ def plan_paper(given: Settings, imagenet: Path | None, imagenet_c: Path | None) 
 
 def paper_protocol() -> dict[str, dict[str, Any]]:
     """The settings that a value must have been measured with, to stand beside the paper's."""
-    settings = Settings(models={}, protocol="paper", studies=(*ON_NEURIPS, *BY_QUERIES))
+    settings = Settings.read(
+        {"models": {}, "protocol": "paper", "studies": (*ON_NEURIPS, *BY_QUERIES)}
+    )
     free = ("eps", "export", "revision", "seeds", "networks")
     found = {m.about.study: m.about.settings for m in plan_measurements(settings)}
-    found["toy"] = ToySettings().model_dump()
+    found["toy"] = ToySettings.read({}).model_dump()
     return {study: {k: v for k, v in its.items() if k not in free} for study, its in found.items()}

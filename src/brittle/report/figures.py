@@ -20,9 +20,13 @@ from brittle.report.curves import Curve
 from brittle.report.formats import Drawing
 from brittle.report.statistics import wilson
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart, without their pale yellow.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
-MARKERS = "os^DvP"
+# Okabe and Ito's colours without their pale yellow, then some of Paul Tol's. Both sets are made for
+# colour-blind readers, and the markers tell apart any that are still close.
+COLOURS = (
+    "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333",
+    "#882255", "#999933", "#332288", "#999999", "#117733",
+)  # fmt: skip
+MARKERS = "os^DvPX<>p*"
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a model's name is text
     "text.usetex": False,

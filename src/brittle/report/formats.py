@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 import pandas as pd
 from matplotlib.axes import Axes
 
+from brittle.naming import printable
+
 
 class Cell(NamedTuple):
     value: str
@@ -45,7 +47,8 @@ class Section:
 
 def _grid(table: Table) -> list[list[str]]:
     body = [[name, *map(str, cells)] for name, cells in table.rows.items()]
-    return [[table.corner, *table.columns], *body]
+    rows = [[table.corner, *table.columns], *body]
+    return [[printable(" ".join(text.split())) for text in row] for row in rows]
 
 
 def markdown(table: Table) -> str:

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from brittle.radii import NORM_NAMES, format_distance, format_radius
-from brittle.records import Example
+from brittle.records import FRAGILE, Example
 from brittle.report.analysis import Analysis
+from brittle.store.examples import examples
 from brittle.store.run import RunStore
-
-SHOWN = 3  # images a model
 
 
 @dataclass(frozen=True)
@@ -33,21 +32,15 @@ def data_uri(content: bytes, kind: str) -> str:
 
 
 def gallery(analysis: Analysis, store: RunStore) -> dict[str, list[Exhibit]]:
-    """For each model, the run's first images that it lost, each with its smallest perturbation."""
-    smallest: dict[tuple[str, str], Example] = {}
-    for example in store.examples():
-        key = (example.record.model, example.record.image)
-        smallest[key] = min(smallest.get(key, example), example, key=_size)
+    """For each model, the images that it lost to the smallest change."""
     exhibits = {}
     for model, classes in store.class_names().items():
-        lost = [smallest[model, image] for image in analysis.images if (model, image) in smallest]
-        if lost:
-            exhibits[model] = [_exhibit(analysis, example, classes) for example in lost[:SHOWN]]
+        smallest: dict[str, Example] = {}
+        for example in sorted(examples(store, model), key=lambda example: example.rank):
+            smallest.setdefault(example.record.image, example)
+        if shown := list(smallest.values())[:FRAGILE]:
+            exhibits[model] = [_exhibit(analysis, example, classes) for example in shown]
     return exhibits
-
-
-def _size(example: Example) -> float:
-    return float(np.square(example.adversarial - example.clean).sum())
 
 
 def _exhibit(analysis: Analysis, example: Example, classes: list[str]) -> Exhibit:

@@ -11,6 +11,7 @@ from brittle.store.manifest import Manifest, Note
 
 FEW_IMAGES = 30
 FEW_IN_A_CLASS = 20
+UNFINISHED = "is unfinished, and is scored on"
 
 
 def data_notes(manifest: Manifest, count: int) -> Iterator[str]:
@@ -78,7 +79,7 @@ def model_notes(
             missed.append(entry.heading)
         elif count < asked:
             text = (
-                f"{entry.heading} is unfinished, and is scored on {count} of {asked} images. "
+                f"{entry.heading} {UNFINISHED} {count} of {asked} images. "
                 "Run its command again to finish it."
             )
             yield Note(text=text, model=name)

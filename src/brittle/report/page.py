@@ -1,16 +1,19 @@
 """Writes a run's derived files: the two CSVs, the tables, the figures and report.html."""
 
+from base64 import b64encode
 from collections.abc import Iterable
 from functools import cache
+from hashlib import sha256
+from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from brittle.radii import format_radius
 from brittle.report import formats
 from brittle.report.analysis import Analysis
 from brittle.report.figures import looks, render
 from brittle.report.gallery import data_uri, gallery
+from brittle.report.methods import methods
 from brittle.report.sections import sections
 from brittle.report.verdict import verdicts
 from brittle.store.run import RunStore
@@ -20,11 +23,14 @@ def write_report(analysis: Analysis, store: RunStore) -> None:
     write_values(analysis, store)
     context = run_context(analysis, store)
     context["pictures"] = publish(context["sections"], store)
-    store.files.write("report.html", fill("report.html", analysis.manifest.models, context).encode())
+    store.files.write(
+        "report.html", fill("report.html", analysis.manifest.models, context).encode()
+    )
 
 
 def write_values(analysis: Analysis, store: RunStore) -> None:
     store.files.write("summary.csv", formats.csv(analysis.summary).encode())
+    store.files.write("methods.txt", f"{methods(analysis)}\n".encode())
     store.files.write("comparisons.csv", formats.csv(analysis.comparisons).encode())
 
 
@@ -53,6 +59,7 @@ def run_context(analysis: Analysis, store: RunStore | None = None) -> dict[str, 
         "images": len(analysis.images),
         "verdicts": verdicts(analysis),
         "notes": analysis.notes,
+        "methods": methods(analysis),
         "sections": sections(analysis),
         "gallery": gallery(analysis, store) if store else {},
     }
@@ -71,5 +78,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["radius"] = format_radius
+    script = files("brittle.report").joinpath("templates/sort.js").read_text(encoding="utf-8")
+    digest = b64encode(sha256(script.encode()).digest()).decode()
+    templates.globals |= {"script": script, "script_digest": digest}  # the only one that may run
     return templates

@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from brittle.naming import printable
 from brittle.report.analysis import Analysis
 from brittle.report.formats import Table
 from brittle.report.sections import sections
@@ -34,14 +35,14 @@ def print_results(analysis: Analysis, console: Console) -> None:
 def print_notes(notes: Iterable[Note], console: Console) -> None:
     for note in notes:
         label = ("Warning: ", "bold red") if note.check else ("Note: ", "yellow")
-        console.print(Text.assemble(label, str(note)), soft_wrap=True)
+        console.print(Text.assemble(label, printable(str(note))), soft_wrap=True)
 
 
 def print_table(table: Table, console: Console) -> None:
     """A few columns at a time, so that no interval is cut to fit the width."""
     if table.layout == "folded":
         return
-    console.print(Text(table.caption, "bold"), soft_wrap=True)
+    console.print(Text(printable(table.caption), "bold"), soft_wrap=True)
     names, columns = list(table.rows), table.columns
     cells = [[str(cell) for cell in row] for row in table.rows.values()]
     if table.layout == "turned":
@@ -54,7 +55,7 @@ def print_table(table: Table, console: Console) -> None:
         grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         grid.add_column(overflow="fold", min_width=label)
         for column in columns[shown]:
-            grid.add_column(Text(column), justify="right", overflow="fold")
+            grid.add_column(Text(printable(column)), justify="right", overflow="fold")
         for name, row in zip(names, cells, strict=True):
-            grid.add_row(*map(Text, [name, *row[shown]]))
+            grid.add_row(*(Text(printable(text)) for text in [name, *row[shown]]))
         console.print(grid, "")

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from brittle.report.figures import Drawing, looks
+from brittle.report.figures import looks
+from brittle.report.formats import Drawing
 from brittle.store.toy import ATTACKS, CLASSES, Pixels
 
 Perturbations = dict[str, dict[tuple[str, int], Pixels]]  # by network, then attack and label

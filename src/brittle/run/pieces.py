@@ -1,8 +1,11 @@
 """A command's remaining work, as pieces that each need one model in memory."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple
 
 from brittle.data.source import Item
 from brittle.engine.bench import Bench
@@ -10,13 +13,30 @@ from brittle.engine.rows import chunks
 from brittle.plan import Case, Measurement, Unit
 from brittle.records import ImageResult, Record
 from brittle.run.prepare import Prepared
+from brittle.store.examples import offer_example
 from brittle.store.run import SHARD, RunStore
 
-EXAMPLE_IMAGES = 8  # the run's first images keep their pixels, for the report
 SAVE_EVERY = 0.5  # seconds
 SAVING_SHARE = 0.1  # of the time at most, since a large shard is slow to write
 
 Progress = Generator[int, None, None]  # yields often, with how many more things are finished
+Run = Callable[[Bench], Iterator[Any]]
+
+
+class Stage(IntEnum):
+    """A piece needs the results of earlier stages, and none of its own."""
+
+    CLEAN = 0
+    CALIBRATION = 1
+    OWN = 2
+    FROM_OTHERS = 3
+
+
+class Errand(NamedTuple):
+    """Work that needs only a model and these images, so that it can be sent to a worker."""
+
+    items: Sequence[Item]
+    run: Run
 
 
 @dataclass(frozen=True)
@@ -25,8 +45,11 @@ class Piece:
     title: str
     count: int  # of `things`
     passes: float  # a guess at each one's cost
-    do: Callable[[Bench], Progress]
+    stage: Stage
+    errands: Callable[[int], Iterator[Errand]]  # given the most images that one should take
+    receive: Callable[[Iterable[Any]], Progress]  # saves what an errand yields
     things: str = "images"
+    chained: bool = False  # each errand starts from what the one before it gave
 
 
 @dataclass(frozen=True)
@@ -56,32 +79,47 @@ class Work:
             cases = [Case(item, outputs.get(item.label)) for item in items]
         else:
             rows = {r["image"]: r for r in self.store.shard(model, clean.key, shard).to_pylist()}
-            shown = run.selection.items[:EXAMPLE_IMAGES]
             cases = [
-                Case(item, rows[item.id]["label"], rows[item.id]["prediction"], item in shown)
-                for item in items
+                Case(item, rows[item.id]["label"], rows[item.id]["prediction"]) for item in items
             ]
-        return Unit(model, self.measurement, cases, run.settings.seed, run.settings.export)
+        settings, mode = run.settings, run.models[model].entry.mode
+        return Unit(
+            model, self.measurement, cases, settings.seed, settings.export, mode, bool(settings.out)
+        )
+
+    def units(self, model: str, shard: int, items: Sequence[Item], size: int) -> Iterator[Unit]:
+        whole = self.unit(model, shard, items)
+        return (replace(whole, cases=list(cases)) for cases in chunks(whole.cases, size))
 
     def recording(
         self,
         model: str,
         shard: int,
         items: Sequence[Item],
-        results: Callable[[Bench, Unit], Iterator[list[ImageResult]]],
+        how: Callable[[Unit], Run],
         source: str = "",
         passes: float | None = None,
+        most: int = SHARD,
     ) -> Piece:
-        """The piece that saves what `results` yields for these images."""
+        """The piece that saves these images' results, with at most `most` in an errand."""
 
-        def do(bench: Bench) -> Progress:
-            return self._save(model, shard, source, results(bench, self.unit(model, shard, items)))
+        def errands(size: int) -> Iterator[Errand]:
+            for unit in self.units(model, shard, items, min(size, most)):
+                yield Errand([case.item for case in unit.cases], how(unit))
 
-        title = f"{self.measurement.about.title} on {model}"
-        return Piece(model, title, len(items), passes or self.measurement.passes, do)
+        stage = Stage.FROM_OTHERS if source else Stage.OWN
+        return Piece(
+            model,
+            f"{self.measurement.about.title} on {model}",
+            len(items),
+            passes or self.measurement.passes,
+            Stage.CLEAN if self.measurement.about.kind == "clean" else stage,
+            errands,
+            partial(self._save, model, shard, source),
+        )
 
     def _save(
-        self, model: str, shard: int, source: str, stream: Iterator[list[ImageResult]]
+        self, model: str, shard: int, source: str, stream: Iterable[list[ImageResult]]
     ) -> Progress:
         unsaved: list[Record] = []
         due = 0.0
@@ -98,7 +136,7 @@ class Work:
                     for name, content in result.files.items():
                         self.store.files.write(name, content)
                     if result.example:
-                        self.store.save_example(result.example)
+                        offer_example(self.store, result.example)
                     unsaved += result.records
                 if unsaved and (now := time.monotonic()) >= due:
                     save()

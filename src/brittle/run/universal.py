@@ -1,57 +1,64 @@
 """Universal perturbations in a run: fitting that survives a kill, and scoring on every model."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 from safetensors.torch import load, save
 
 from brittle.attacks.universal import Fit
 from brittle.engine.altered import run_altered
-from brittle.engine.bench import Bench
-from brittle.engine.fitting import fit_steps, with_patterns
+from brittle.engine.fitting import fit_steps, fitting_batches, with_patterns
 from brittle.engine.rows import chunks
 from brittle.patterns import decode_pattern, encode_pattern
 from brittle.plan import FitUniversal, Unit
-from brittle.records import NOISE, ImageResult, Pattern
-from brittle.run.pieces import Piece, Progress, Work
+from brittle.records import NOISE, Pattern
+from brittle.run.pieces import Errand, Piece, Progress, Run, Stage, Work
 from brittle.seeding import keyed_seed
 from brittle.store.perturbations import pattern_file
 from brittle.store.run import SHARD
 
 CHECKPOINT_EVERY = 2  # seconds
+STEPS_AN_ERRAND = 5
 
 
 def fitting(work: Work, job: FitUniversal, source: str) -> Iterator[Piece]:
-    files = work.store.files
+    for index, radius in enumerate(() if job.saved else job.radii):
+        if not work.store.files.has(name := pattern_file(source, index)):
+            yield _fitting(work, job, source, radius, name)
 
-    def do(radius: float, name: str, fit: Fit, bench: Bench) -> Progress:
-        unit, due = _fitting_unit(work, job, source), 0.0
-        fit = Fit(**{key: value.to(bench.device) for key, value in vars(fit).items()})
-        for _ in fit_steps(bench, unit, job, radius, fit):
-            if time.monotonic() >= due:
-                files.write(f"{name}.fitting", save({k: v.cpu() for k, v in vars(fit).items()}))
-                due = time.monotonic() + CHECKPOINT_EVERY
-            yield 1
+
+def _fitting(work: Work, job: FitUniversal, source: str, radius: float, name: str) -> Piece:
+    files, attack, due = work.store.files, job.attack, 0.0
+    saved = work.store.read(f"{name}.fitting", lambda content: Fit(**load(content)))
+    fit = saved or attack.start(work.run.reader.space.shape)
+
+    def errands(_: int) -> Iterator[Errand]:
+        unit = _fitting_unit(work, job, source)
+        batches = fitting_batches(unit, attack, int(fit.step))
+        while radius and (some := list(islice(batches, STEPS_AN_ERRAND))):
+            steps = partial(fit_steps, job, radius, fit, some, replace(unit, cases=[]))
+            yield Errand([case.item for batch in some for case in batch], steps)
         seen = frozenset(work.run.reader.digests[case.item.id][:16] for case in unit.cases)
         files.write(
-            name, encode_pattern(Pattern(fit.perturbation[0].cpu().numpy(), source, radius, seen))
+            name, encode_pattern(Pattern(fit.perturbation[0].numpy(), source, radius, seen))
         )
         files.remove(f"{name}.fitting")
 
-    for index, radius in enumerate(() if job.saved else job.radii):
-        if not files.has(name := pattern_file(source, index)):
-            fit = work.store.read(f"{name}.fitting", lambda content: Fit(**load(content)))
-            fit = fit or job.attack.start(work.run.reader.space.shape)
-            title, steps = (
-                f"Fitting a universal perturbation on {source}",
-                job.attack.batches - int(fit.step),
-            )
-            yield Piece(
-                source, title, steps, job.attack.passes(), partial(do, radius, name, fit), "steps"
-            )
+    def receive(fits: Iterable[Fit]) -> Progress:
+        nonlocal fit, due
+        before = int(fit.step)
+        (fit,) = fits
+        if time.monotonic() >= due:
+            files.write(f"{name}.fitting", save(vars(fit)))
+            due = time.monotonic() + CHECKPOINT_EVERY
+        yield int(fit.step) - before
+
+    title, left = f"Fitting a universal perturbation on {source}", attack.batches - int(fit.step)
+    return Piece(source, title, left, attack.passes(), Stage.OWN, errands, receive, "steps", True)
 
 
 def _fitting_unit(work: Work, job: FitUniversal, source: str) -> Unit:
@@ -66,16 +73,15 @@ def _fitting_unit(work: Work, job: FitUniversal, source: str) -> Unit:
 
 
 def scoring(work: Work, job: FitUniversal, target: str) -> Iterator[Piece]:
-    def results(source: str, bench: Bench, unit: Unit) -> Iterator[list[ImageResult]]:
-        return run_altered(bench, unit, with_patterns(unit, job, _patterns(work, job, source)))
+    def how(source: str, unit: Unit) -> Run:
+        alter = with_patterns(unit, job, _patterns(work, job, source))
+        return partial(run_altered, unit=unit, alter=alter)
 
     sources = [pattern.source for pattern in job.saved] or work.run.able(work.measurement)
     skip = work.run.fitted_on if job.attack.held_out else 0
     for source in dict.fromkeys([*sources, NOISE]):
         for shard, items in work.left(target, source, skip):
-            yield work.recording(
-                target, shard, items, partial(results, source), source, len(job.radii)
-            )
+            yield work.recording(target, shard, items, partial(how, source), source, len(job.radii))
 
 
 def _patterns(work: Work, job: FitUniversal, source: str) -> list[Pattern]:

@@ -14,7 +14,7 @@ from brittle.data.folders import open_folder
 from brittle.data.imagenet_c import released_folders
 from brittle.data.pixels import ImageSpace, read_image
 from brittle.data.source import Item
-from brittle.distortions.alexnet import ALEXNET_ERRORS, STANDARD
+from brittle.distortions.alexnet import ALEXNET_ERRORS, EXTRA, STANDARD
 from brittle.distortions.corruptions import corrupt
 from brittle.errors import BrittleError, did_you_mean, some_of
 from brittle.options import Commas, Options
@@ -23,7 +23,7 @@ from brittle.records import Description
 from brittle.settings import Settings
 from brittle.studies.base import OptionsStudy, Shape
 
-GROUPS = {"standard": STANDARD, "extra": tuple(ALEXNET_ERRORS)[15:], "all": tuple(ALEXNET_ERRORS)}
+GROUPS = {"standard": STANDARD, "extra": EXTRA, "all": tuple(ALEXNET_ERRORS)}
 
 
 class CorruptionOptions(Options):
@@ -57,7 +57,8 @@ class CorruptionsStudy(OptionsStudy):
             if not present or (len(present) < len(wanted) and "names" in own):
                 missing = [condition for condition in wanted if condition not in folders]
                 raise BrittleError(f"{run.data} has no folder for {some_of(missing, 4)}.")
-            job = Distort({c: _released(folders[c], ImageSpace(shape, 1.0)) for c in present})
+            space = ImageSpace(shape, 1.0)
+            job = Distort({c: _released(folders[c], space) for c in present}, from_files=True)
             title, settings = "ImageNet-C", {"conditions": present}
             method = "The released files, as they are."
         else:

@@ -15,11 +15,9 @@ from brittle.distortions.corruptions.eight_bit import through_jpeg, truncate
 from brittle.distortions.corruptions.randomness import Generators
 from brittle.errors import BrittleError, did_you_mean
 
-__all__ = ["EXTRA", "STANDARD", "corrupt"]
-
 Corruption = Callable[[Tensor, int, Generators], Tensor]
 
-_STANDARD: dict[str, Corruption] = {
+CORRUPTIONS: dict[str, Corruption] = {
     "gaussian_noise": noise.gaussian_noise,
     "shot_noise": noise.shot_noise,
     "impulse_noise": noise.impulse_noise,
@@ -35,15 +33,11 @@ _STANDARD: dict[str, Corruption] = {
     "elastic_transform": elastic.elastic_transform,
     "pixelate": digital.pixelate,
     "jpeg_compression": digital.jpeg_compression,
-}
-_EXTRA: dict[str, Corruption] = {
     "speckle_noise": noise.speckle_noise,
     "gaussian_blur": blur.gaussian_blur,
     "spatter": spatter.spatter,
     "saturate": digital.saturate,
 }
-STANDARD: tuple[str, ...] = tuple(_STANDARD)
-EXTRA: tuple[str, ...] = tuple(_EXTRA)
 
 _RELEASED_QUALITY = 85
 # These bound the working memory. Rows count too, as fog needs a whole map for the smallest image.
@@ -64,7 +58,7 @@ def corrupt(
     A row's result depends only on its pixels and its seed. `frost` holds 3×h×w photographs of
     frost; without any, a texture is drawn. `jpeg=False` leaves out the last step.
     """
-    corruptions = _STANDARD | _EXTRA | {"frost": partial(weather.frost, photographs=frost)}
+    corruptions = CORRUPTIONS | {"frost": partial(weather.frost, photographs=frost)}
     if name not in corruptions:
         raise BrittleError(f"There is no corruption {name!r}.{did_you_mean(name, corruptions)}")
     if severity not in range(1, 6):

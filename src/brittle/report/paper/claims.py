@@ -194,7 +194,9 @@ def classes(evidence: Evidence) -> Parts:
             p = stats.chi2_contingency(counts).pvalue if counts.any(axis=1).all() else 1.0
             uneven.append(Duel(model, p, 1))
         won = run.values(curve, "classes_won")
-        for row, (first, duels) in product(won[won.eps == curve.radii[0]].itertuples(), wins.items()):
+        for row, (first, duels) in product(
+            won[won.eps == curve.radii[0]].itertuples(), wins.items()
+        ):
             if row.model in members(run, first) and row.condition in members(run, "cnn"):
                 p = stats.binomtest(int(row.value), row.n, CLASSES_WON).pvalue
                 label = f"{row.model} against {row.condition}"

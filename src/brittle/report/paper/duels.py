@@ -43,7 +43,9 @@ def sign_test(label: str, more: pd.Series, less: pd.Series) -> Iterator[Duel]:
     """That `more` is the larger on more images. Nothing, if they share none."""
     both = pd.DataFrame({"more": more, "less": less}).dropna()
     if len(both):
-        signs = np.where(np.isclose(both.more, both.less), 0, np.where(both.more > both.less, 1, -1))
+        signs = np.where(
+            np.isclose(both.more, both.less), 0, np.where(both.more > both.less, 1, -1)
+        )
         yield Duel(label, sign_flip_p(signs), signs.sum())
 
 

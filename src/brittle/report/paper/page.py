@@ -49,7 +49,9 @@ def reproduce(evidence: Evidence) -> Reproduction:
 def write_paper(paper: Reproduction, store: RunStore) -> None:
     evidence, write = paper.evidence, store.files.write
     write("paper.csv", formats.csv(paper.values).encode())
-    claims = [(n, f.claim, f.verdict, " ".join(f.evidence)) for n, f in enumerate(paper.findings, 1)]
+    claims = [
+        (n, f.claim, f.verdict, " ".join(f.evidence)) for n, f in enumerate(paper.findings, 1)
+    ]
     table = pd.DataFrame(claims, columns=["number", "claim", "verdict", "evidence"])
     write("claims.csv", formats.csv(table).encode())
     shown = [
@@ -111,7 +113,9 @@ def _notes(paper: Reproduction) -> Iterator[Note]:
         yield Note(text=f"{(~ran).sum()} of {len(ran)} values were not run: {'; '.join(reasons)}.")
     for text in filter(None, values.note[ran].str.split("; ").explode().unique()):
         yield Note(text=f"* Among the marked values, {text}.")
-    for name, model in {n: m for run in evidence.runs for n, m in run.manifest.models.items()}.items():
+    for name, model in {
+        n: m for run in evidence.runs for n, m in run.manifest.models.items()
+    }.items():
         if not model.family:
             yield Note(text="It is in no claim. Give its 'family' in its options.", model=name)
     yield from {str(note): note for run in evidence.runs for note in run.notes}.values()
@@ -126,7 +130,9 @@ def _tables(values: pd.DataFrame) -> Iterator[Table]:
             caption += f": {rows.metric.iloc[0]} at {conditions.iloc[0]}, by target"
         else:
             down, across, corner = rows.model, (rows.metric + " " + conditions).str.strip(), "Model"
-        cells = dict(zip(zip(down, across, strict=True), map(_cell, rows.itertuples()), strict=True))
+        cells = dict(
+            zip(zip(down, across, strict=True), map(_cell, rows.itertuples()), strict=True)
+        )
         columns = list(across.unique())
         table = {name: [cells.get((name, c), BLANK) for c in columns] for name in down.unique()}
         yield Table(f"{study}-paper", caption, columns, table, corner)

@@ -1,0 +1,59 @@
+"""The fastest copy of a model: half precision, and compiled for a few batch sizes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from brittle.models.classifier import Classifier
+from brittle.models.own import clone
+from brittle.records import Precision
+
+HALVES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
+# fp16 would round a pixel's gradient to zero. Larger factors overflow in common networks.
+LOSS_SCALE = 256
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, factor: float) -> Tensor:
+        context.factor = factor
+        return values.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * context.factor, None
+
+
+class Halved(nn.Module):
+    """A copy whose network is in half precision. Its resize and normalisation stay in fp32."""
+
+    def __init__(self, model: nn.Module, precision: Precision) -> None:
+        super().__init__()
+        self.model, self.scale = clone(model), LOSS_SCALE if precision == "fp16" else 1
+        for part in self.model.modules():
+            if isinstance(part, Classifier):
+                part.network.to(HALVES[precision])
+                part.input_type = HALVES[precision]
+
+    def forward(self, pixels: Tensor) -> Any:
+        logits = self.model(_ScaleGradient.apply(pixels, 1 / self.scale))
+        return _ScaleGradient.apply(logits, self.scale)
+
+
+class Compiled(nn.Module):
+    """Pads a batch to one of two sizes, since each new size costs another compilation."""
+
+    def __init__(self, model: nn.Module, batch_size: int) -> None:
+        super().__init__()
+        torch.compiler.reset()  # or earlier models would count against torch's limit on graphs
+        self.sizes = sorted({max(1, batch_size // 4), batch_size})
+        self.model = torch.compile(model, dynamic=False)
+
+    def forward(self, pixels: Tensor) -> Any:
+        size = next((size for size in self.sizes if size >= len(pixels)), len(pixels))
+        filler = pixels[:1].detach().expand(size - len(pixels), -1, -1, -1)
+        with torch.enable_grad():  # so that a plain query reuses the graph for gradients
+            padded = torch.cat([pixels, filler]).requires_grad_()
+            logits = self.model(padded)[: len(pixels)]
+        return logits if pixels.requires_grad else logits.detach()

@@ -1,0 +1,75 @@
+"""Batches that fit the device."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+from brittle.data.source import Item
+from brittle.engine.bench import Bench, probe_pixels
+from brittle.engine.device import default_batch_size
+from brittle.errors import BrittleError, is_out_of_memory
+from brittle.models.classifier import Classifier
+
+T = TypeVar("T")
+USABLE = 0.6  # of a GPU's free memory; the rest is for the search copies and the attacks' state
+
+
+def set_up(
+    model: Classifier,
+    read: Callable[[Sequence[Item]], list[torch.Tensor]],
+    shape: tuple[int, ...],
+    device: torch.device,
+    batch_size: int | None,
+    spares: Sequence[Item],
+) -> Bench:
+    size = batch_size or default_batch_size(device, shape)
+    try:
+        bench = Bench(model, read, shape, device, size, spares)
+        if not batch_size and device.type == "cuda":
+            _fit_batch(bench)
+    except torch.OutOfMemoryError as error:
+        raise BrittleError(
+            f"{model.name} doesn't fit on {device}. Free it, or use another."
+        ) from error
+    return bench
+
+
+def _fit_batch(bench: Bench) -> None:
+    """Lower the batch size to what the GPU can hold of this model's activations."""
+    probe, before = (
+        probe_pixels(bench.shape, bench.device),
+        torch.cuda.memory_allocated(bench.device),
+    )
+    with torch.enable_grad():
+        logits = bench.exact(probe.requires_grad_())
+    an_image = (torch.cuda.memory_allocated(bench.device) - before) / len(logits)
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(bench.device)
+    while bench.batch_size > 1 and bench.batch_size * an_image > USABLE * free:
+        bench.batch_size //= 2
+
+
+def fits(work: Callable[[], object], bench: Bench) -> bool:
+    """Do the work. If memory runs out, halve the batch, so that the caller can try again."""
+    try:
+        work()
+        return True
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    if bench.batch_size == 1:
+        raise BrittleError(
+            f"{bench.exact.name} runs out of memory even on one image at a time. Free the device, "
+            "or use another, and run the same command: it goes on from what was saved."
+        )
+    bench.halve_batch()  # out here, where the traceback no longer holds the tensors
+    return False
+
+
+def with_room(work: Callable[[], T], bench: Bench) -> T:
+    """For work that can simply be done again."""
+    results: list[T] = []
+    while not fits(lambda: results.append(work()), bench):
+        pass
+    return results[0]

@@ -1,0 +1,40 @@
+"""The pixels of each model's most fragile images, for the report."""
+
+import io
+import json
+from dataclasses import asdict
+
+import numpy as np
+
+from brittle.naming import file_stem
+from brittle.records import FRAGILE, Example, Record
+from brittle.store.run import RunStore
+
+
+def offer_example(store: RunStore, example: Example) -> None:
+    """Keep it if it is among its measurement's most fragile, whatever order they come in."""
+    record, content = example.record, io.BytesIO()
+    start = f"{file_stem(record.model)}-{record.study}-{record.norm}-"
+    name = f"examples/{start}{file_stem(record.image)}.npz"
+    rivals = _examples(store, start) | {name: example}
+    outranked = sorted(rivals, key=lambda file: rivals[file].rank)[FRAGILE:]
+    if name not in outranked:
+        fields = json.dumps(asdict(record))
+        np.savez(content, record=fields, clean=example.clean, adversarial=example.adversarial)
+        store.files.write(name, content.getvalue())
+    for file in outranked:
+        store.files.remove(file)
+
+
+def examples(store: RunStore, model: str) -> list[Example]:
+    return list(_examples(store, file_stem(model)).values())
+
+
+def _examples(store: RunStore, start: str) -> dict[str, Example]:
+    def parse(content: bytes) -> Example:
+        arrays = np.load(io.BytesIO(content))
+        record = Record(**json.loads(arrays["record"].item()))
+        return Example(record, arrays["clean"], arrays["adversarial"])
+
+    names = (n for n in store.files.list("examples") if n.startswith(f"examples/{start}"))
+    return {n: example for n in names if n.endswith(".npz") and (example := store.read(n, parse))}
