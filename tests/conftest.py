@@ -1,4 +1,7 @@
 import os
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -39,3 +42,22 @@ def command(monkeypatch, capsys):
         return end.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def loopback(tmp_path, monkeypatch):
+    """A web server for its `folder`, and an empty download cache."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            self.server.asked.append(self.path)
+
+    (served := tmp_path / "served").mkdir()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=served)) as httpd:
+        httpd.asked, httpd.folder = [], served
+        httpd.address = f"http://127.0.0.1:{httpd.server_port}"
+        monkeypatch.setenv("BRITTLE_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
+        yield httpd
+        httpd.shutdown()

@@ -1,9 +1,6 @@
 """`--data neurips2017`, against a server on the loopback address."""
 
 import hashlib
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from torch.nn import functional
@@ -24,27 +21,17 @@ def digests(folder):
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    served = tmp_path / "served"
+def server(loopback, monkeypatch):
+    served = loopback.folder
     (served / "images").mkdir(parents=True)
     for index in range(12):
         colour_image(index % 3, index).save(served / f"images/id{index}.png")
     rows = [f"id{index},{index % 3 + 1},7" for index in range(12)]
     (served / "images.csv").write_text("\n".join(["ImageId,TrueLabel,TargetClass", *rows]))
 
-    class Handler(SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            self.server.asked.append(self.path)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=served)) as httpd:
-        httpd.asked, httpd.folder = [], served
-        monkeypatch.setattr(remote, "checksums", digests(served).copy)
-        monkeypatch.setenv("BRITTLE_NEURIPS_URL", f"http://127.0.0.1:{httpd.server_port}")
-        monkeypatch.setenv("BRITTLE_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
-        yield httpd
-        httpd.shutdown()
+    monkeypatch.setattr(remote, "checksums", digests(served).copy)
+    monkeypatch.setenv("BRITTLE_NEURIPS_URL", loopback.address)
+    return loopback
 
 
 def fetch(limit):

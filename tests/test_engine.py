@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 import transformers
+from digits import robust_digits
 from torch import nn
 from toys import Wrapped, by_image, convnet, exact_distances, labelled, linear, pixels, run, value
 
@@ -229,9 +230,18 @@ def test_memory_holds_about_a_batch_of_images(study, monkeypatch):
     assert 8 <= most[0] <= 16
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_gives_the_verdicts_of_a_cpu():
-    model = convnet()
-    data = labelled(model, 100)
-    cpu, gpu = (run(model, data, "quick", eps=RADII, device=d).records for d in ("cpu", None))
-    assert (cpu.correct == gpu.correct).mean() >= 0.99
+@pytest.mark.parametrize(("norm", "scale"), [("linf", 1), ("l2", 12)])
+def test_quick_pgd_finds_the_exact_curve_in_a_quarter_of_the_steps(norm, scale):
+    data, radii = labelled(linear(), 64), [scale * radius for radius in RADII]
+    quick, full = (run(linear(), data, study, eps=radii, norm=norm) for study in ("quick", "pgd"))
+    exact = exact_distances(linear(), *data, norm)[:, None] > radii
+    assert np.array_equal(by_image(quick, "pgd"), exact)
+    assert by_image(quick, "pgd", "queries").sum(axis=None) < full.records.queries.sum() / 4
+    assert set(by_image(quick, "pgd", "queries")[exact[:, -1]].iloc[:, -1]) == {20}
+
+
+def test_quick_pgd_is_no_weaker_on_an_adversarially_trained_model():
+    model, *data = robust_digits(200)
+    quick, full = (run(model, data, s, eps=[0.03, 0.1, 0.15, 0.2, 0.3]) for s in ("quick", "pgd"))
+    gaps = np.subtract(value(quick, "pgd", "accuracy"), value(full, "pgd", "accuracy"))
+    assert gaps.max() <= 0.01

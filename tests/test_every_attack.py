@@ -1,5 +1,7 @@
 """What must hold for every registered attack, in each norm that it works in."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ import torch
 from toys import Wrapped, brief, convnet, labelled, linear, run, value
 
 from brittle.attacks import ATTACKS
+from brittle.data.source import Source
 
 RADII = {"linf": [0.003, 0.02], "l2": [0.03, 0.2]}
 
@@ -65,3 +68,28 @@ def test_few_classes_are_enough(study, norm, outputs):
     results = attack(model, data, study, norm, eps=[RADII[norm][0], 0.1 if norm == "linf" else 2])
     assert value(results, study, "accuracy")[-1] == 0
     assert (results.records.status == "ok").all()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_images_result_is_its_own_on_random_problems(study, norm, seed):
+    """Sizes, classes, radii, batches and the other images are all drawn from the seed."""
+    rng = np.random.default_rng([seed, *study.encode()])
+    shape = (rng.choice([1, 3]), *rng.integers(5, 10, 2))
+    images = torch.tensor(rng.uniform(-0.2, 1.2, (6, *shape)).clip(0, 1), dtype=torch.float32)
+    weight = torch.tensor(rng.normal(size=(rng.integers(2, 12), *shape)), dtype=torch.float32)
+    # No matrix product, whose rounding changes with the batch.
+    model = Wrapped(
+        torch.nn.Identity(),
+        lambda _, x: (torch.sin(2 * x[:, None] - 1) * weight).sum((2, 3, 4)) / 5,
+    )
+    radius = 10 ** rng.uniform(-2, -0.5) * (1 if norm == "linf" else 10)
+    data, given = (images, model(images).argmax(1)), {"eps": radius, "seed": seed}
+    whole = attack(model, data, study, norm, batch_size=6, **given).records
+    assert set(whole.status) <= {"ok", "not_found"}  # the judge found no pixel or radius astray
+    assert not (whole.distance > whole.eps * 1.00002).any()
+    with mock.patch.object(Source, "shuffled", lambda source, _: source.items[::-1]):
+        part = attack(
+            model, data, study, norm, batch_size=int(rng.integers(1, 4)), limit=4, **given
+        )
+    rows = [r.set_index(["study", "image"]).sort_index() for r in (part.records, whole)]
+    pd.testing.assert_frame_equal(rows[0], rows[1].loc[rows[0].index], rtol=1e-3)

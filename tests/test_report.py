@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from PIL import Image
-from toys import labelled, linear, run
+from toys import exact_distances, labelled, linear, run
 
 DATA = labelled(linear(), 30)
 
@@ -19,9 +19,17 @@ DATA = labelled(linear(), 30)
 def test_the_page_leads_with_the_verdict_and_stands_alone():
     results = run({"a": linear(), "b": {"model": linear(), "mean": 0, "std": 1}}, DATA, out="run")
     body = Path("run/report.html").read_text().partition("<body>")[2]
-    landmarks = [results.verdict, 'class="figure"', "<table>", "Examples", "How the run was made"]
+    landmarks = [
+        results.verdict,
+        'class="figure"',
+        "<table>",
+        "most fragile",
+        "How the run was made",
+    ]
     assert sorted(landmarks, key=body.index) == landmarks
-    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', body))
+    assert all(
+        link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', body)
+    )
     row = results.summary.query("study == 'pgd' and metric == 'accuracy'").iloc[3]
     assert f"{100 * row.value:.1f} <small>({100 * row.low:.1f}–{100 * row.high:.1f}" in body
     assert results.verdict in results._repr_html_()
@@ -62,3 +70,36 @@ def test_names_stay_text_everywhere(tmp_path):
     assert name in repr(results)
     assert name in set(pd.read_parquet(folder / "records").model)
     assert all(folder.resolve() in path.parents for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_the_gallery_has_the_most_fragile_images_however_the_run_grew():
+    run(linear(), DATA, "deepfool", limit=12, out="run", batch_size=5)
+    run(linear(), DATA, "deepfool", out="run")
+    shown = re.findall(r"<figcaption>(\d+) ·", Path("run/report.html").read_text())
+    assert list(map(int, shown)) == list(exact_distances(linear(), *DATA, "l2").argsort()[:3])
+    assert len(list(Path("run/examples").iterdir())) == 3
+
+
+def test_the_methods_paragraph_states_what_was_run():
+    settings = {"autoattack.queries": 10, "autoattack.steps": 3}
+    results = run(
+        {"mine": linear()},
+        DATA,
+        "autoattack",
+        eps="8/255",
+        limit=7,
+        seed=4,
+        settings=settings,
+        out="run",
+    )
+    assert Path("run/methods.txt").read_text().strip() == results.methods
+    for fact in (
+        "mine",
+        "7 of the 30",
+        "seed 4",
+        "8 × 8",
+        "L∞ ran at 8/255",
+        "queries = 10",
+        "fab-t",
+    ):
+        assert fact in results.methods

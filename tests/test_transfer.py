@@ -12,7 +12,10 @@ from toys import Wrapped, convnet, labelled, linear, run, seeded
 from brittle.run import shelf
 
 FIRST = convnet()
-MODELS = {"a": FIRST, "b": Wrapped(FIRST, lambda net, images: net(images) + 3 * OTHER(images))}
+MODELS = {
+    "a": FIRST,
+    "b": Wrapped(FIRST, lambda net, images: net(images) + 3 * OTHER(images)).eval(),
+}
 OTHER = linear(4).requires_grad_(False)
 IMAGES, LABELS = labelled(FIRST, 60)
 RADIUS = 1 / 255

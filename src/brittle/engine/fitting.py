@@ -37,7 +37,7 @@ def fit_steps(
     unit: Unit,
     bench: Bench,
 ) -> Iterator[Fit]:
-    """Yields the fit after these steps."""
+    """Yields the fit after each step."""
     attack, model = job.attack, bench.search_model(unit, job.attack, radius, job.tuned)
     fit = Fit(**{key: value.to(bench.device) for key, value in vars(before).items()})
     for batch in batches:
@@ -47,7 +47,7 @@ def fit_steps(
             oracle = WatchedModel(model, task, Ledger.blank(task), attack)
             total += attack.gradient(oracle, task.clean, fit)
         attack.step(fit, total / len(batch), radius)
-    yield Fit(**{key: value.cpu() for key, value in vars(fit).items()})
+        yield Fit(**{key: value.cpu() for key, value in vars(fit).items()})
 
 
 def with_patterns(unit: Unit, job: FitUniversal, patterns: Sequence[Pattern]) -> Alter:

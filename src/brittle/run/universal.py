@@ -50,12 +50,11 @@ def _fitting(work: Work, job: FitUniversal, source: str, radius: float, name: st
 
     def receive(fits: Iterable[Fit]) -> Progress:
         nonlocal fit, due
-        before = int(fit.step)
-        (fit,) = fits
-        if time.monotonic() >= due:
-            files.write(f"{name}.fitting", save(vars(fit)))
-            due = time.monotonic() + CHECKPOINT_EVERY
-        yield int(fit.step) - before
+        for fit in fits:
+            if time.monotonic() >= due:
+                files.write(f"{name}.fitting", save(vars(fit)))
+                due = time.monotonic() + CHECKPOINT_EVERY
+            yield 1
 
     title, left = f"Fitting a universal perturbation on {source}", attack.batches - int(fit.step)
     return Piece(source, title, left, attack.passes(), Stage.OWN, errands, receive, "steps", True)

@@ -1,0 +1,216 @@
+"""The parts made for a GPU, as far as a CPU can exercise them, and then on one if there is one."""
+
+import json
+import threading
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from toys import Wrapped, brief, by_image, convnet, exact_distances, labelled, linear, run
+
+from brittle import BrittleError
+from brittle.access import Access
+from brittle.attacks import ATTACKS
+from brittle.data import open_source
+from brittle.data.pixels import ImageSpace
+from brittle.data.stream import PixelReader, ReadAhead, survey
+from brittle.engine.bench import Bench
+from brittle.engine.fast import Halved
+from brittle.engine.pool import Pool
+from brittle.models import load_model
+from brittle.settings import ModelSpec
+
+RADII = [0.001, 0.003, 0.01, 0.02]
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def entry(folder="run"):
+    return json.loads(Path(folder, "run.json").read_text())["models"]["m"]
+
+
+@pytest.fixture
+def fast_halves(monkeypatch):
+    """As if half precision were quick here, and every run long enough for the trial."""
+    from brittle.engine import calibration
+
+    measure = calibration._strength_and_time
+
+    def timed(bench, unit, model, *how):
+        return measure(bench, unit, model, *how)[0], 1 if isinstance(model, Halved) else 2
+
+    monkeypatch.setattr(calibration, "_strength_and_time", timed)
+    monkeypatch.setattr(calibration, "has_fast_arithmetic", lambda *_: True)
+    monkeypatch.setattr("brittle.run.modes.REPAYS", 0)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_pinned_half_search_is_used_recorded_and_judged_in_fp32(precision):
+    model, kinds = linear(), set()
+
+    def forward(net, images):
+        kinds.add((images.dtype, images.requires_grad))
+        return net(images)
+
+    data = labelled(model, 60)
+    results = run({"m": Wrapped(model, forward)}, data, eps=RADII, precision=precision, out="run")
+    half = {"fp16": torch.float16, "bf16": torch.bfloat16}[precision]
+    assert {kind for kind in kinds if kind[0] != torch.float32} == {(half, True)}
+    assert np.array_equal(
+        by_image(results, "pgd"), exact_distances(model, *data, "linf")[:, None] > RADII
+    )
+    assert entry()["mode"]["precision"] == precision
+    assert f"ran in {precision}" in results.methods
+
+
+def test_loss_scaling_keeps_a_gradient_that_fp16_would_round_away():
+    net = Wrapped(linear(), lambda inner, images: inner(images * 1e-3) * 1e-4)
+    model, gradients = load_model("m", ModelSpec(model=net)), []
+    for copy in (model, Halved(model, "fp16")):
+        images = labelled(linear(), 2)[0].requires_grad_()
+        gradients.append(torch.autograd.grad(copy(images)[:, 0].sum(), images)[0])
+    assert gradients[0].abs().max() < 2**-25  # half of fp16's smallest number
+    assert (gradients[0] - gradients[1]).norm() < 0.1 * gradients[0].norm()
+
+
+@pytest.mark.usefixtures("fast_halves")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_half_precision_is_kept_only_at_radii_where_it_is_as_strong():
+    def forward(_, images):
+        """The rival gains from brighter pixels, and a little more close to one level of grey."""
+        pixels = images.float()
+        bump = -2 * (pixels - 0.50002).abs().clamp_max(1e-4)
+        return torch.stack([0 * pixels + 1, pixels + bump], 1).mean((2, 3, 4)) * 1e2
+
+    model = Wrapped(torch.nn.Identity(), forward)
+    data = torch.full((4, 3, 8, 8), 0.5), torch.zeros(4).long()
+    run({"m": model}, data, eps=[6e-5, 0.05], out="run")
+    assert entry()["mode"]["least_radius"] == {"linf": 0.05}
+
+
+@pytest.mark.usefixtures("fast_halves")
+def test_a_resumed_run_searches_as_it_began_and_a_flag_overrules_that(monkeypatch):
+    given = {"models": {"m": linear()}, "data": labelled(linear()), "eps": 0.02, "out": "run"}
+    run(**given, limit=20)
+    assert entry()["mode"]["precision"] != "fp32"
+    before = entry()["mode"]
+    monkeypatch.setattr("brittle.run.modes.calibrate", None)
+    run(**given, limit=30)
+    assert entry()["mode"] == before
+    run(**given, precision="fp32")
+    assert entry()["mode"]["precision"] == "fp32"
+
+
+def test_a_model_that_cannot_be_halved_or_compiled_still_runs(monkeypatch):
+    weight = linear()[1].weight.detach()
+    model = Wrapped(torch.nn.Identity(), lambda _, images: (images.flatten(1) - 0.5) @ weight.T)
+
+    def broken(*_):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    data = labelled(model)
+    results = run({"m": model}, data, eps=RADII, precision="fp16", compile=True, out="run")
+    assert entry()["mode"] == {"precision": "fp32", "least_radius": {}, "compiled": False}
+    assert results.records.equals(run({"m": model}, data, eps=RADII).records)
+
+
+def test_a_compiled_search_has_two_batch_sizes_and_the_same_records(monkeypatch):
+    sizes = []
+
+    def backend(graph, inputs):
+        sizes.extend(len(i) for i in inputs if i.shape[1:] == (3, 8, 8))
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    given = {"models": {"m": convnet()}, "data": labelled(convnet()), "eps": RADII, "batch_size": 8}
+    compiled = run(**given, compile=True, out="run")
+    assert entry()["mode"]["compiled"]
+    assert sorted(sizes) == [2, 8]
+    pd.testing.assert_frame_equal(compiled.records, run(**given).records)
+
+
+@pytest.mark.parametrize("study", [n for n, a in ATTACKS.items() if a.access is Access.GRADIENTS])
+def test_looking_only_every_few_steps_changes_no_record(study, monkeypatch):
+    given = {"settings": brief(study), "norm": "l2", "eps": [0.03, 0.1], "batch_size": 4}
+    expected = run(convnet(), data := labelled(convnet(), 8), study, **given).records
+    monkeypatch.setattr(Bench, "stride", 3)
+    monkeypatch.setattr("brittle.attacks.geometry.Tensor.is_cpu", False)
+    pd.testing.assert_frame_equal(run(convnet(), data, study, **given).records, expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("study", ["pgd", "quick", "ddn", "fmn"])
+def test_a_step_never_makes_the_host_wait(study, monkeypatch):
+    seen, advance = set(), Pool._advance
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+            seen.add(function.__name__.partition(".")[0])
+            return function(*args, **kwargs or {})
+
+    def watched(pool):
+        with Watch():
+            return advance(pool)
+
+    monkeypatch.setattr(Pool, "_advance", watched)
+    monkeypatch.setattr("brittle.attacks.geometry.Tensor.is_cpu", False)
+    run(convnet(), labelled(convnet(), 4), study, settings=brief("ddn") | brief("fmn"))
+    assert "convolution_backward" in seen
+    assert not seen & {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero"}
+
+
+@pytest.mark.parametrize("study", ["quick", "transfer", "universal", "frequency"])
+def test_the_batch_halves_when_memory_runs_out(study):
+    def cramped(most):
+        def forward(net, images):
+            if len(images) * (1 + images.requires_grad) > most:
+                raise torch.OutOfMemoryError("out of memory")
+            return net(images)
+
+        return {"m": Wrapped(linear(), forward)}
+
+    given = {"data": labelled(linear()), "studies": study, "settings": {"universal.batches": 3}}
+    results = run(cramped(12), **given, batch_size=32, out="run")
+    assert entry()["batch_size"] == 4
+    pd.testing.assert_frame_equal(results.records, run(cramped(999), **given).records)
+    with pytest.raises(BrittleError, match="even on one image"):
+        run(cramped(0), **given)
+
+
+def test_reading_ahead_decodes_each_image_once_and_in_the_background():
+    images = labelled(linear(), 30)[0]
+    source, reads = open_source(images), []
+
+    class Reader(PixelReader):
+        def one(self, item):
+            reads.append((item.id, threading.current_thread()))
+            return super().one(item)
+
+    reader = Reader(source, ImageSpace((3, 8, 8), 1), survey(source, source.items).digests)
+    ahead, wanted = ReadAhead(reader, source.items, 4), [0, 1, 3, 4, 6, 7, 9]
+    assert torch.equal(torch.stack(ahead([source.items[i] for i in wanted])), images[wanted])
+    ahead.close()
+    assert len(reads) == len(dict(reads)) <= 10 + 4
+    assert threading.current_thread() not in dict(reads).values()
+
+
+@gpu
+@pytest.mark.parametrize("compile_", [False, True])
+@pytest.mark.parametrize("precision", ["auto", "fp16", "bf16"])
+def test_a_gpu_finds_a_linear_models_exact_accuracy(precision, compile_, monkeypatch):
+    monkeypatch.setattr("brittle.run.modes.REPAYS", 0)
+    data = labelled(linear(), 200)
+    results = run(linear(), data, eps=RADII, device="cuda", precision=precision, compile=compile_)
+    robust = exact_distances(linear(), *data, "linf")[:, None] > RADII
+    assert np.array_equal(by_image(results, "pgd"), robust)
+
+
+@gpu
+@pytest.mark.parametrize("study", [*ATTACKS, "transfer", "universal", "corruptions", "frequency"])
+def test_a_gpu_gives_the_verdicts_of_a_cpu(study):
+    data, settings = labelled(convnet(), 50), brief(study) | {"universal.batches": 5}
+    cpu, cuda = (run(convnet(), data, study, settings=settings, device=d) for d in ("cpu", "cuda"))
+    assert (cpu.records.correct == cuda.records.correct).mean() >= 0.97

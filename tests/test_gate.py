@@ -1,0 +1,72 @@
+"""`brittle check`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from toys import Wrapped, exact_distances, labelled, linear, run
+
+MODEL = linear()
+DATA = labelled(MODEL, 80)
+RADII = [0.002, 0.008]
+# The same answers on clean images, where the first pixel is known, and a far steeper slope.
+WEAKER = Wrapped(MODEL, lambda net, x: net(x + 5 * (x - DATA[0][_nearest(x)])))
+
+
+def _nearest(images):
+    return torch.cdist(images.flatten(1), DATA[0].flatten(1)).argmin(1)
+
+
+def test_the_threshold_is_on_the_worst_case_at_each_radius(command):
+    run({"m": MODEL}, DATA, eps=RADII, out="run")
+    small, large = ((exact_distances(MODEL, *DATA, "linf") > r).mean() for r in RADII)
+    assert small > large + 0.1
+    assert command("check", "run", "--min-accuracy", large)[0] == 0
+    code, out, _ = command("check", "run", "--min-accuracy", large + 0.01)
+    assert code == 3
+    assert f"FAIL  m, L∞ 0.008: accuracy {large:.1%}" in out
+    assert command("check", "run", "--min-accuracy", small, "--eps", RADII[0])[0] == 0
+
+
+def test_only_a_significant_fall_fails(command):
+    run({"old": MODEL}, DATA, eps=RADII, out="old")
+    run({"new": WEAKER}, DATA, eps=RADII, out="new")
+    run({"new": WEAKER}, DATA, eps=RADII, out="few", limit=4)
+    code, out, _ = command("check", "new", "--against", "old")
+    assert (code, "pass  new, clean: +0.0" in out) == (3, True)
+    assert command("check", "old", "--against", "new")[0] == 0
+    assert command("check", "few", "--against", "old")[0] == 0
+
+
+def test_a_model_that_hides_its_gradient_does_not_pass(command):
+    with pytest.warns(UserWarning, match="gradient"):
+        run(Wrapped(MODEL, lambda net, x: net(x.detach())), DATA, eps=RADII, out="run")
+    assert command("check", "run", "--min-accuracy", 0.9)[0] == 3
+    assert command("check", "run", "--min-accuracy", 0.9, "--allow-warnings")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("other", "arguments", "message"),
+    [
+        ({}, [], "nothing to check"),
+        ({}, ["--min-accuracy", 40], "less than or equal to 1"),
+        ({}, ["--min-accuracy", 0, "--eps", 0.1], "Choose --eps among them"),
+        ({}, ["--min-accuracy", 0, "--model", "x"], "no model 'x'"),
+        ({}, ["--min-accuracy", 0, "--norm", "l2"], "met no attack in l2"),
+        ({"studies": "fgsm"}, ["--against", "other"], "other attacks"),
+        ({"data": labelled(MODEL, 80, seed=3)}, ["--against", "other"], "doesn't share its images"),
+    ],
+)
+def test_a_check_that_would_mean_nothing_is_an_error(other, arguments, message, command):
+    given = {"models": {"m": MODEL}, "data": DATA, "eps": RADII}
+    run(**given, out="run")
+    if other:
+        run(**given | other, out="other")
+    code, _, err = command("check", "run", *arguments)
+    assert (code, message in err) == (1, True), err
+
+
+def test_an_unfinished_run_does_not_pass(command):
+    run(MODEL, DATA, "quick", eps=RADII, out="run")
+    next(Path("run/records").glob("pgd*")).unlink()
+    assert "unfinished" in command("check", "run", "--min-accuracy", 0)[2]

@@ -1,0 +1,192 @@
+"""`brittle paper` from end to end on tiny models, and the rule that decides its claims."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from toys import colour_folders, colour_image
+
+from brittle.aliases import ALIASES
+from brittle.imagenet import synsets
+from brittle.report.paper.duels import Duel, decide
+
+# The channels' means decide the class. `bluff` adds a slope that only a gradient attack can use.
+MODELS = """
+import torch
+from torch.nn import functional
+
+class Net(torch.nn.Module):
+    def __init__(self, bluff):
+        super().__init__()
+        self.bluff = bluff
+
+    def forward(self, pixels):
+        stripes = pixels[..., ::2, :].mean((2, 3)) - pixels[..., 1::2, :].mean((2, 3))
+        logits = 20 * (pixels.mean((2, 3)) + self.bluff * stripes)
+        return functional.pad(logits, (0, 997), value=-9)
+
+def strong(): return Net(0)
+def middling(): return Net(1.5)
+def weak(): return Net(5)
+"""
+SHORT = """
+[cw]
+rounds = 3
+steps = 30
+[boundary]
+steps = 30
+[bandits]
+queries = 20
+[universal]
+batches = 3
+[toy]
+seeds = 2
+size = 32
+networks = "FC,CNN"
+cw_steps = 10
+ddn_steps = 10
+"""
+FAMILIES = {"vit-b16": "vit", "mixer-b16": "mixer", "resnet18": "cnn"}
+
+
+def tables(strengths=("strong", "middling", "weak")):
+    return "".join(
+        f'[models.{name}]\nmodel = "nets.py:{strength}"\nfamily = "{family}"\n'
+        for (name, family), strength in zip(FAMILIES.items(), strengths, strict=True)
+    )
+
+
+@pytest.fixture
+def paper(command):
+    Path("nets.py").write_text(MODELS)
+    Path("neurips/images").mkdir(parents=True)
+    for index in range(36):
+        colour_image(index % 3, index % 4).save(f"neurips/images/{index}.png")
+    rows = [f"{index},{index % 3 + 1}" for index in range(36)]
+    Path("neurips/images.csv").write_text("\n".join(["ImageId,TrueLabel", *rows]))
+
+    def call(*arguments, models=None):
+        Path("paper.toml").write_text(SHORT + (tables() if models is None else models))
+        given = ("--config", "paper.toml", "--data", "neurips", "--size", 8, "--out", "run")
+        return command("paper", *given, *arguments)
+
+    return call
+
+
+def values(**keys):
+    rows = pd.read_csv("run/paper.csv").fillna({"source": "", "condition": "", "note": ""})
+    return rows[(rows[list(keys)] == pd.Series(keys)).all(axis=1)] if keys else rows
+
+
+def test_all_of_it(paper):
+    colour_folders(Path("imagenet"), 20, synsets()[:3])
+    for severity in range(1, 6):
+        colour_folders(Path(f"c/fog/{severity}"), 2, synsets()[:3])
+    code, out, err = paper("--imagenet", "imagenet", "--imagenet-c", "c")
+    assert code == 0, err
+
+    rows, titles = values(), [ALIASES[name].title for name in FAMILIES]
+    expected = rows.model.isin([*titles, "FC", "CNN"]) & rows.source.isin(["", *titles])
+    assert list(rows.value.notna()) == list(expected)
+    assert rows.note[~expected].str.startswith("not run: ").all()
+    assert set(rows.table[expected]) == set(range(1, 8))
+    assert ((rows.low <= rows.value) & (rows.value <= rows.high))[expected].all()
+
+    records = pd.read_parquet("run/records").query("study == 'pgd' and model == 'mixer-b16'")
+    error = 100 * (1 - records[records.eps == 1 / 255].correct.mean())
+    (row,) = values(study="pgd", model="Mixer-B/16", condition="eps=1/255").itertuples()
+    assert 0 < error < 100
+    assert (row.value, row.difference, row.n) == pytest.approx((error, error - row.published, 36))
+    assert "nets.py:middling stands in for Mixer-B/16" in row.note
+    assert "boundary.steps is 30, not 25000" in values(study="boundary").note.iloc[0]
+    assert "5 of ImageNet-C's 75" in values(metric="mCE").note.iloc[0]
+    assert "scoring slip" in values(study="universal", model="Mixer-B/16").note.iloc[0]
+
+    claims = pd.read_csv("run/claims.csv")
+    assert len(claims) == 10
+    assert "not tested" not in " ".join(claims.evidence.drop(2))  # a family of one can't transfer
+    assert all(f"{c.claim}: {c.verdict}" in out for c in claims.itertuples())
+    figures = {path.stem.partition("-")[0] for path in Path("run/figures").iterdir()}
+    assert figures >= {"classwise", "toy", "frequency", "corruptions", "universal"}
+
+    page = Path("run/report.html").read_text()
+    Path("run/report.html").unlink()
+    command = [sys.executable, "-X", "importtime", "-m", "brittle", "report", "run"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert " torch\n" not in imports
+    assert Path("run/report.html").read_text() == page
+
+
+@pytest.mark.parametrize(
+    ("strengths", "limit", "verdict"),
+    [
+        (("strong", "middling", "weak"), 36, "supported"),
+        (("strong", "weak", "middling"), 36, "contradicted"),
+        (("strong", "middling", "weak"), 4, "not decided"),
+    ],
+)
+def test_the_first_claim_follows_the_models(strengths, limit, verdict, paper):
+    assert paper("--study", "pgd,deepfool", "--limit", limit, models=tables(strengths))[0] == 0
+    assert list(pd.read_csv("run/claims.csv").verdict) == [verdict, *["not decided"] * 9]
+
+
+def test_a_claim_needs_every_part_and_survives_the_correction():
+    clear, faint, against = Duel("", 0.001, 1), Duel("", 0.03, 1), Duel("", 0.001, -1)
+    for parts, verdict in (
+        ({"a": [clear], "b": [faint]}, "supported"),
+        ({"a": [faint], "b": [faint]}, "not decided"),
+        ({"a": [clear], "b": []}, "not decided"),
+        ({"a": [clear, against], "b": []}, "contradicted"),
+    ):
+        assert decide("", parts).verdict == verdict
+
+
+def test_what_cannot_be_had_is_named_and_the_rest_goes_on(paper, loopback, monkeypatch):
+    monkeypatch.setenv("BRITTLE_VIT_URL", loopback.address)
+    code, out, err = paper("vit-l16", "--study", "fgsm,classwise")
+    assert code == 0
+    assert "Without --imagenet, these are not run on it: classwise" in err
+    assert "Not run. Can't load vit-l16. Can't download" in out
+    assert set(values(study="fgsm", model="ViT-L/16").note) == {
+        "not run: vit-l16 couldn't be loaded"
+    }
+    assert values(study="fgsm", model="ViT-B/16").value.notna().all()
+    assert values(condition="imagenet").note.str.contains("--imagenet").all()
+    assert "None of the models" in paper("vit-l16", "--study", "fgsm", models="")[2]
+
+
+def test_the_toy_alone_loads_no_model_and_others_can_join_it(paper):
+    assert paper("gone.py:build", "--study", "toy", "--set", "toy.networks=FC")[0] == 0
+    assert set(values().dropna(subset="value").model) == {"FC"}
+    assert paper("--study", "clean")[0] == 0
+    assert len(values().dropna(subset="value")) == 3 + 3
+
+
+def test_a_dry_run_counts_the_work_and_fetches_and_writes_nothing(command, loopback, monkeypatch):
+    for variable in ("BRITTLE_VIT_URL", "BRITTLE_NEURIPS_URL"):
+        monkeypatch.setenv(variable, loopback.address)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    code, out, _ = command("paper", "--dry-run")
+    assert code == 0
+    assert ", ".join(ALIASES) in out
+    assert "200,000 passes a model" in out  # PGD: 1,000 images, 5 radii, 20 steps there and back
+    assert "100 images of neurips2017" in out
+    assert not loopback.asked
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--imagenet", "neurips/images"], "has no labels"),
+        (["--imagenet-c", "neurips"], "is not ImageNet-C"),
+        (["--study", "corruptions"], "Without --imagenet-c"),
+        (["--set", "toy.seed=1"], "Did you mean 'seeds'"),
+        (["--study", "pdg"], "Did you mean 'pgd'"),
+    ],
+)
+def test_bad_input_is_named_before_any_work(arguments, message, paper):
+    code, _, err = paper(*arguments)
+    assert (code, message in err, Path("run").exists()) == (1, True, False), err
