@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu
 
 demo: $(VENV)/.brittle
 	$(BIN)/brittle compare --out runs/demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -17,8 +17,14 @@ lint: $(VENV)/.dev
 
 DATA ?= neurips2017
 benchmark: $(VENV)/.dev
-	$(BIN)/python benchmarks/pgd_sweep.py --data $(DATA)
-	$(BIN)/python benchmarks/white_box.py --data $(DATA)
+	for name in speed white_box boundary corruptions; do \
+		$(BIN)/python benchmarks/$$name.py --data $(DATA) || exit; \
+	done
+
+gpu: $(VENV)/.dev
+	$(BIN)/pytest -k gpu
+	$(BIN)/python benchmarks/speed.py --data $(DATA) \
+		--only gpu-vit gpu-mixer gpu-resnet50 gpu-step gpu-queries
 
 $(VENV)/.brittle: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -3,8 +3,8 @@
 import foolbox
 import torch
 from digits import robust_digits
-from harness import RESNET_18, arguments, model_and_images
-from white_box import Peer, Work, race
+from harness import RESNET_18, Peer, Work, arguments, model_and_images
+from white_box import race
 
 
 def with_foolbox(steps: int) -> Peer:

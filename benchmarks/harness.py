@@ -2,9 +2,11 @@
 
 import argparse
 import platform
+import sys
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +18,17 @@ from brittle.models import load_model
 from brittle.settings import ModelSpec
 
 T = TypeVar("T")
+Work = tuple[nn.Module, Tensor, Tensor]
+Peer = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
 RESNET_18 = "timm/resnet18.a1_in1k"
 VIT_B = "google/vit-base-patch16-224"
 
 
-def arguments(description: str | None, choices: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def arguments(
+    description: str | None, choices: list[str], *more: argparse.ArgumentParser
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, parents=more)
     parser.add_argument("--data", default="neurips2017", help="neurips2017, or a local copy")
     parser.add_argument("--only", choices=choices, nargs="+", default=choices)
     parsed = parser.parse_args()
@@ -30,7 +36,7 @@ def arguments(description: str | None, choices: list[str]) -> argparse.Namespace
     return parsed
 
 
-def model_and_images(name: str, data: str, count: int) -> tuple[nn.Module, Tensor, Tensor]:
+def model_and_images(name: str, data: str, count: int) -> Work:
     """A model that takes plain pixels, unfrozen as its library gives it, and the first images."""
     classifier = load_model(name, ModelSpec(model=name)).requires_grad_(True)
     source = open_source(data)
@@ -41,6 +47,13 @@ def model_and_images(name: str, data: str, count: int) -> tuple[nn.Module, Tenso
     outputs = map_labels(source, name, 1000, classifier.checkpoint.classes).outputs
     classifier(images[:2].clone().requires_grad_()).sum().backward()  # nobody pays for a cold start
     return classifier, images, torch.tensor([outputs[item.label] for item in items])
+
+
+def adv_lib(name: str, **settings: Any) -> Peer:
+    sys.modules.setdefault("visdom", ModuleType("visdom"))  # imported for plots that we never draw
+    from adv_lib import attacks
+
+    return lambda *work: getattr(attacks, name)(*work, **settings)
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:

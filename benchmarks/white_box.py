@@ -1,8 +1,5 @@
 """DeepFool, DDN, C&W and AutoAttack on a CPU, each beside its peers and with its strength."""
 
-import sys
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import foolbox
@@ -10,20 +7,10 @@ import numpy as np
 import pyautoattack
 import torch
 from digits import RADII, robust_digits
-from harness import RESNET_18, arguments, model_and_images, timed, wrong
+from harness import RESNET_18, Peer, Work, adv_lib, arguments, model_and_images, timed, wrong
 from torch import Tensor, nn
 
 from brittle import compare
-
-Work = tuple[nn.Module, Tensor, Tensor]
-Peer = Callable[[nn.Module, Tensor, Tensor], Tensor]
-
-
-def adv_lib(name: str, **settings: Any) -> Peer:
-    sys.modules.setdefault("visdom", ModuleType("visdom"))  # imported for plots that we never draw
-    from adv_lib import attacks
-
-    return lambda *work: getattr(attacks, name)(*work, **settings)
 
 
 def with_foolbox(attack: foolbox.Attack) -> Peer:

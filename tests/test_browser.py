@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
 def biased(index):
     """Right on fewer images, the higher its index."""
-    return Wrapped(linear(), lambda net, x: net(x) + x.new_tensor([0.012 * index, 0]))
+    return Wrapped(linear(), lambda net, x: net(x) + x.new_tensor([0.005 * index, 0]))
 
 
 @pytest.mark.parametrize("count", [1, 12])

@@ -15,7 +15,6 @@ from toys import Wrapped, brief, convnet, labelled, linear, run
 from brittle import BrittleError
 from brittle.run.cluster import start_local
 
-pytestmark = pytest.mark.xdist_group("ray")
 DATA = labelled(convnet(), 12)
 
 

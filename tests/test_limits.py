@@ -64,7 +64,7 @@ def test_a_disk_that_fills_at_any_point_damages_nothing(writes, monkeypatch):
 def test_class_and_file_names_stay_text(colours, command, tmp_path):
     names = ["=cmd|<img src=x>", "$\\frac{$ \x1b[2J", "@[red]%&#"]
     for number, name in enumerate(names):
-        Path(f"images/{number}/0.png").rename(f"images/{number}/..<script>\x1b[2J.png")
+        Path(f"images/{number}/0.png").rename(f"images/{number}/a..<script>\x1b[2J.png")
         Path(f"images/{number}").rename(Path("images", name))
     classes = ", ".join(f'"{name.encode("unicode_escape").decode()}"' for name in names)
     table = f'[models.m]\nmodel = "colour.py:build"\nclasses = [{classes}]'

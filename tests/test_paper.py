@@ -45,8 +45,8 @@ batches = 3
 seeds = 2
 size = 32
 networks = "FC,CNN"
-cw_steps = 10
-ddn_steps = 10
+cw_steps = 60
+ddn_steps = 60
 """
 FAMILIES = {"vit-b16": "vit", "mixer-b16": "mixer", "resnet18": "cnn"}
 

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -11,8 +12,9 @@ from brittle.attacks.losses import lead, log_odds
 from brittle.attacks.pgd import PGD
 
 FIRST_STRIDE, SLOWING = 0.8, 0.35  # in radii; step t takes 0.8 / (1 + 0.35 t)
-# How much the remaining steps might gain, in strides times the linear bound; at least that bound.
-HOPE = 3.5
+# What the remaining steps might gain: this many strides times the linear bound, or else this share
+# of the ball's whole linear range, since a curved loss can keep rising past its bound.
+HOPE, CURVATURE = 3.5, 0.25
 
 
 class QuickPGD(PGD):
@@ -45,11 +47,13 @@ class QuickPGD(PGD):
         if not self.quick:
             return super().step(model, task, state)
         _, ahead, gradient = model.gradient(state.pixels, _lead_with_the_slope_of_log_odds)
-        # The most that a linear model could still gain anywhere in the ball.
-        gained = (gradient * (state.pixels - task.clean)).flatten(1).sum(1)
-        bound = task.radius * dual_length(gradient, self.norm) - gained
         stride = FIRST_STRIDE / (1 + SLOWING * state.step)
-        hopeless = (ahead + (HOPE * stride).clamp_min(1) * bound < 0) & ~task.is_largest
+        whole = task.radius * dual_length(gradient, self.norm)
+        bound = whole - (gradient * (state.pixels - task.clean)).flatten(1).sum(1)
+        hope = torch.maximum(
+            (HOPE * stride).clamp_min(1) * bound, CURVATURE * (1 - state.step / self.steps) * whole
+        )
+        hopeless = (ahead + hope < 0) & ~task.is_largest
         moved = state.pixels + per_row(stride * task.radius) * steepest(gradient, self.norm)
         state.pixels = project(moved, task.clean, task.radius, self.norm)
         state.step = state.step + 1
