@@ -15,6 +15,7 @@ from brittle.data import open_source
 from brittle.data.pixels import ImageSpace
 from brittle.labels import map_labels
 from brittle.models import load_model
+from brittle.models.classifier import Classifier
 from brittle.settings import ModelSpec
 
 T = TypeVar("T")
@@ -54,6 +55,14 @@ def adv_lib(name: str, **settings: Any) -> Peer:
     from adv_lib import attacks
 
     return lambda *work: getattr(attacks, name)(*work, **settings)
+
+
+def unwrapped(model: nn.Module) -> Any:
+    """As a user would give it, so that Brittle normalises it and can halve it after that."""
+    if not isinstance(model, Classifier):
+        return model
+    known = model.checkpoint
+    return {"model": {"model": model.network, "mean": known.mean, "std": known.std}}
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import timm
 import torch
-from harness import Work, timed
+from harness import Work, timed, unwrapped
 from PIL import Image
 from torch import Tensor, nn
 
@@ -39,7 +39,7 @@ def stepping(work: Work, study: str, device: str, **how: Any) -> tuple[float, in
         return ended
 
     with mock.patch.object(Pool, "step", clocked):
-        results = compare(work[0], work[1:], study, device=device, progress=False, **how)
+        results = compare(unwrapped(work[0]), work[1:], study, device=device, progress=False, **how)
     return sum(spent), results.records.queries.sum()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import foolbox
 import torch
 import torchattacks
-from harness import Work, adv_lib, timed, wrong
+from harness import Work, adv_lib, timed, unwrapped, wrong
 from torch import Tensor, nn
 
 from brittle import compare
@@ -56,7 +56,8 @@ def peer_errors(peer: str, work: Work, device: str) -> list[float]:
 
 
 def our_errors(work: Work, device: str, **how: Any) -> list[float]:
-    results = compare(work[0], work[1:], "pgd", eps=RADII, device=device, progress=False, **how)
+    model = work[0] if device == "cpu" else unwrapped(work[0])
+    results = compare(model, work[1:], "pgd", eps=RADII, device=device, progress=False, **how)
     return list(results.summary.query("study == 'pgd' and metric == 'error'").value)
 
 

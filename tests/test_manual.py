@@ -1,0 +1,98 @@
+"""Runs the examples of the README and the manual, with tiny models in place of the named ones."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torchattacks
+from safetensors.torch import save_file
+from torch import nn
+from toys import Wrapped, brief, colour_folders, colour_model, labelled, linear
+
+import brittle
+from brittle import settings
+from brittle.data import open_source
+from brittle.imagenet import synsets
+from brittle.models.classifier import Checkpoint
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NAMES = ("cat", "dog", "fox")
+SHORT = brief("autoattack") | brief("hopskipjump") | {"universal.batches": 2, "boundary.steps": 5}
+
+
+def blocks(page):
+    return re.findall(r"```(sh|python|toml)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def workshop(monkeypatch):
+    """The files and variables that the examples speak of."""
+    for folder, classes in (("val", NAMES), ("photos", NAMES), ("imagenet", synsets()[:3])):
+        colour_folders(Path(folder), 2, classes)
+    colour_folders(Path("imagenet-c/fog/1"), 1, synsets()[:3])
+    rows = [f"{name}/{index}.png,{name}" for name in NAMES for index in range(2)]
+    Path("photos/labels.csv").write_text("\n".join(["image,label", *rows]))
+    save_file(timm.create_model("resnet18", num_classes=3).state_dict(), "best.safetensors")
+
+    def from_hub(source, normalised):
+        classes = NAMES if "checkpoints" in source else (*NAMES, *synsets()[:3])
+        doubled = Wrapped(colour_model(), lambda net, x: net(x).repeat(1, len(classes) // 3))
+        return Checkpoint(doubled, source, classes=classes)
+
+    gather = settings.gather_settings
+
+    def scaled_down(models, config, overrides, **given):
+        given |= {"size": 8, "allow_chance": True}
+        return gather(models, config, SHORT | (overrides or {}), **given)
+
+    monkeypatch.setattr("brittle.models.hub.from_hub", from_hub)
+    monkeypatch.setattr("brittle.data.download_neurips", lambda: open_source("val"))
+    for module in ("settings", "api"):
+        monkeypatch.setattr(f"brittle.{module}.gather_settings", scaled_down)
+    images, labels = data = labelled(linear(), 4)
+    net = nn.Sequential(colour_model())
+    given = {"my_module": linear(), "images": images, "labels": labels, "net": net, "names": NAMES}
+    return given | {
+        "models": linear(),
+        "data": data,
+        "brittle": brittle,
+        "torchattacks": torchattacks,
+    }
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem
+)
+def test_the_examples_run(page, workshop, command):
+    for language, code in blocks(page):
+        if language == "python":
+            with torch.no_grad():
+                exec(code, workshop)
+        elif language == "toml":
+            for name in ("ship.toml", "run.toml"):
+                Path(name).write_text(code, encoding="utf-8")
+            earlier = ["--eps", "0.5/255,1/255", "--out", "runs/release"] * ("ship.toml" in code)
+            data = ["--data", "val"] * ("data =" not in code)
+            assert (done := command("compare", "--config", "run.toml", *data, *earlier))[0] == 0, (
+                done
+            )
+        else:
+            for line in code.replace("\\\n", " ").splitlines():
+                if (words := shlex.split(line, comments=True))[:1] == ["brittle"]:
+                    status, _, err = command(*words[1:])
+                    assert status in ((0, 3) if words[1] == "check" else (0,)), (line, err)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
+        file, _, anchor = link.partition("#")
+        assert (target := page.parent / file if file else page).is_file(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link
