@@ -78,9 +78,8 @@ def test_the_examples_run(page, workshop, command):
                 Path(name).write_text(code, encoding="utf-8")
             earlier = ["--eps", "0.5/255,1/255", "--out", "runs/release"] * ("ship.toml" in code)
             data = ["--data", "val"] * ("data =" not in code)
-            assert (done := command("compare", "--config", "run.toml", *data, *earlier))[0] == 0, (
-                done
-            )
+            status, _, err = command("compare", "--config", "run.toml", *data, *earlier)
+            assert status == 0, err
         else:
             for line in code.replace("\\\n", " ").splitlines():
                 if (words := shlex.split(line, comments=True))[:1] == ["brittle"]:

@@ -1,5 +1,7 @@
 """Boundary, HopSkipJump and Bandits: their strength, their budgets, and what they may see."""
 
+import base64
+import re
 from pathlib import Path
 
 import foolbox
@@ -216,6 +218,8 @@ def test_the_report_plots_success_and_distance_against_queries():
         "boundary-l2-median_distance_by_queries",
         "bandits-l2-fooled_by_queries",
     }
+    drawings = re.findall(r'svg\+xml;base64,([^"]*)', Path("run/report.html").read_text())
+    assert not any(b"mathdefault" in base64.b64decode(drawing) for drawing in drawings)
 
 
 def test_step_noise_is_normal_and_new_for_each_row_and_step():

@@ -61,6 +61,11 @@ def render(draw: Drawing) -> dict[str, bytes]:
                 bbox_to_anchor=(0.5, -0.6 / figure.get_figheight()),
                 ncols=2 if len(handles) > 3 else 1,
             )  # fmt: skip
+        for axis in (axis for each in figure.axes for axis in (each.xaxis, each.yaxis)):
+            if axis.get_scale() == "log":  # its own labels are mathematics, which is off
+                axis.set_major_formatter("{x:g}")
+                low, high = axis.get_view_interval()
+                axis.set_minor_formatter("{x:g}" if high < 6 * low else "")
         files = {}
         for kind, metadata in UNDATED.items():
             content = io.BytesIO()

@@ -111,8 +111,8 @@ def _notes(paper: Reproduction) -> Iterator[Note]:
     ran = values.value.notna()
     if len(reasons := values.note[~ran].str.removeprefix(f"{NOT_RUN}: ").unique()):
         yield Note(text=f"{(~ran).sum()} of {len(ran)} values were not run: {'; '.join(reasons)}.")
-    for text in filter(None, values.note[ran].str.split("; ").explode().unique()):
-        yield Note(text=f"* Among the marked values, {text}.")
+    if departures := list(filter(None, values.note[ran].str.split("; ").explode().unique())):
+        yield Note(text=f"Among the values marked *: {'; '.join(departures)}.")
     for name, model in {
         n: m for run in evidence.runs for n, m in run.manifest.models.items()
     }.items():
@@ -135,7 +135,15 @@ def _tables(values: pd.DataFrame) -> Iterator[Table]:
         )
         columns = list(across.unique())
         table = {name: [cells.get((name, c), BLANK) for c in columns] for name in down.unique()}
-        yield Table(f"{study}-paper", caption, columns, table, corner)
+        layout: Any = "turned" if rows.value.notna().any() else "folded"
+        yield Table(
+            f"{study}-paper",
+            caption + ": not run" * (layout == "folded"),
+            columns,
+            table,
+            corner,
+            layout,
+        )
 
 
 def _cell(row: Any) -> Cell:
