@@ -68,6 +68,8 @@ def race_sweeps(title: str, work: Work, device: str, peers: Sequence[str]) -> No
         ours["brittle fp32"] = {"precision": "fp32", "compile": False}
     entrants = {name: partial(our_errors, work, device, **how) for name, how in ours.items()}
     entrants |= {peer: partial(peer_errors, peer, work, device) for peer in peers}
+    if device != "cpu":  # nobody pays for starting CUDA
+        peer_errors(peers[0], (work[0], work[1][:2], work[2][:2]), device)
     results = {name: timed(entrant) for name, entrant in entrants.items()}
     fastest = min(
         [peer for peer in peers if "frozen" not in peer] or peers, key=lambda p: results[p][1]

@@ -19,6 +19,7 @@ from brittle.data import open_source
 from brittle.data.pixels import ImageSpace
 from brittle.data.stream import PixelReader, ReadAhead, survey
 from brittle.engine.bench import Bench
+from brittle.engine.device import true_fp32
 from brittle.engine.fast import Halved
 from brittle.engine.pool import Pool
 from brittle.models import load_model
@@ -35,15 +36,7 @@ def entry(folder="run"):
 @pytest.fixture
 def fast_halves(monkeypatch):
     """As if half precision were quick here, and every run long enough for the trial."""
-    from brittle.engine import calibration
-
-    measure = calibration._strength_and_time
-
-    def timed(bench, unit, model, *how):
-        return measure(bench, unit, model, *how)[0], 1 if isinstance(model, Halved) else 2
-
-    monkeypatch.setattr(calibration, "_strength_and_time", timed)
-    monkeypatch.setattr(calibration, "has_fast_arithmetic", lambda *_: True)
+    monkeypatch.setattr("brittle.engine.calibration.is_faster", lambda *_: True)
     monkeypatch.setattr("brittle.run.modes.REPAYS", 0)
 
 
@@ -102,6 +95,39 @@ def test_a_resumed_run_searches_as_it_began_and_a_flag_overrules_that(monkeypatc
     assert entry()["mode"] == before
     run(**given, precision="fp32")
     assert entry()["mode"]["precision"] == "fp32"
+    assert entry()["modes_used"] == ["fp16 from L∞ 0.02 up", "fp32"]
+
+
+@pytest.mark.parametrize("study", ["pgd", "transfer", "universal"])
+@pytest.mark.parametrize("fault", [torch.Tensor.detach, lambda logits: logits * torch.inf * 0])
+def test_a_half_copy_that_fails_on_real_images_makes_no_image_robust(fault, study):
+    def forward(net, images):
+        failing = images.dtype == torch.float16 and images.max() < 0.9  # but not on the probe
+        return fault(net(images)) if failing else net(images)
+
+    given = {"data": labelled(linear()), "studies": study, "eps": 0.01}
+    given |= {"models": {"m": Wrapped(linear(), forward)}, "settings": {"universal.batches": 5}}
+    halved = run(**given, precision="fp16", out="run")
+    assert entry()["mode"]["precision"] == "fp16"
+    assert halved.records.correct.equals(run(**given).records.correct)
+    assert not halved.notes
+
+
+def test_a_half_copy_whose_weights_overflow_is_dropped():
+    norm = torch.nn.BatchNorm1d(2).eval()
+    norm.running_var[0], norm.weight.data[0] = 1e6, 1e3
+    model = torch.nn.Sequential(linear(), norm)
+    run({"m": model}, labelled(model), precision="fp16", out="run")
+    assert entry()["modes_used"] == ["fp32"]
+
+
+def test_a_gpus_tf32_is_off_inside_a_run_under_both_of_torchs_names():
+    def flags():
+        return torch.backends.cudnn.allow_tf32, torch.backends.cudnn.conv.fp32_precision
+
+    with true_fp32(torch.device("cuda")):
+        assert flags() == (False, "ieee")
+    assert flags() == (True, "tf32")
 
 
 def test_a_model_that_cannot_be_halved_or_compiled_still_runs(monkeypatch):

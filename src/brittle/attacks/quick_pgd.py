@@ -14,7 +14,7 @@ from brittle.attacks.pgd import PGD
 FIRST_STRIDE, SLOWING = 0.8, 0.35  # in radii; step t takes 0.8 / (1 + 0.35 t)
 # What the remaining steps might gain: this many strides times the linear bound, or else this share
 # of the ball's whole linear range, since a curved loss can keep rising past its bound.
-HOPE, CURVATURE = 3.5, 0.25
+HOPE, CURVATURE = 3.5, 0.4
 
 
 class QuickPGD(PGD):

@@ -74,13 +74,14 @@ def _search(
     stop_early: bool,
 ) -> Searching:
     """One search, run again without the tuned copy if that may have let it down."""
-    model, plain = bench.search_model(unit, attack, radius, tuned), bench.plain
+    model = bench.search_model(unit, attack, radius, tuned)
     first = yield Request(Search(attack, model, stop_early), task)
-    if model is plain or first.verdict.fooled or not (first.overruled or first.verdict is FAILED):
+    doubtful = first.overruled or first.verdict is FAILED
+    if first.verdict.fooled or not bench.may_have_failed(model, doubtful, first.zero_gradient):
         return first
-    second = yield Request(Search(attack, plain, stop_early), task)
+    second = yield Request(Search(attack, bench.plain, stop_early), task)
     # A query count is what an attacker would have asked of the model, not of its copy.
-    return second if attack.counted() else _together([first, second], second)
+    return second if attack.counted() else replace(second, queries=first.queries + second.queries)
 
 
 def _together(tried: list[Outcome], deciding: Outcome) -> Outcome:

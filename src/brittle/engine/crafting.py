@@ -28,18 +28,19 @@ def every_step(model: nn.Module, attack: IterativeAttack[Any], task: Task) -> tu
     ledger = Ledger.blank(task)
     oracle = WatchedModel(model, task, ledger, attack)
     state = attack.start(oracle, task)
-    while task.radius.any() and not attack.step(oracle, task, state).all():
-        pass
+    over = not task.radius.any()
+    while not over:
+        over = bool(attack.step(oracle, task, state).all())
     return state.pixels, ledger.on_host()
 
 
 def _perturb(
     bench: Bench, unit: Unit, job: Transfer | Spectrum, task: Task, radius: float
 ) -> tuple[Tensor, Ledger]:
-    """A NaN may be the fast copy's doing, so the model itself has the last word."""
+    """Where the search copy may have failed, the model itself has the last word."""
     model = bench.search_model(unit, job.attack, radius, job.tuned)
     pixels, ledger = every_step(model, job.attack, task)
-    if model is not bench.plain and ledger.failed.any():
+    if bench.may_have_failed(model, *ledger.faults()):
         return every_step(bench.plain, job.attack, task)
     return pixels, ledger
 

@@ -46,14 +46,14 @@ class Compiled(nn.Module):
 
     def __init__(self, model: nn.Module, batch_size: int) -> None:
         super().__init__()
-        torch.compiler.reset()  # or earlier models would count against torch's limit on graphs
         self.sizes = sorted({max(1, batch_size // 4), batch_size})
         self.model = torch.compile(model, dynamic=False)
 
     def forward(self, pixels: Tensor) -> Any:
         size = next((size for size in self.sizes if size >= len(pixels)), len(pixels))
         filler = pixels[:1].detach().expand(size - len(pixels), -1, -1, -1)
-        with torch.enable_grad():  # so that a plain query reuses the graph for gradients
+        # A plain query reuses the graph for gradients. Earlier models count against the limit.
+        with torch.enable_grad(), torch._dynamo.config.patch(recompile_limit=256):
             padded = torch.cat([pixels, filler]).requires_grad_()
             logits = self.model(padded)[: len(pixels)]
         return logits if pixels.requires_grad else logits.detach()

@@ -44,8 +44,12 @@ def fit_steps(
         total = torch.zeros_like(fit.momentum)
         for part in chunks(batch, bench.batch_size):
             task = make_task(unit, part, bench.pixels(part), radius)
-            oracle = WatchedModel(model, task, Ledger.blank(task), attack)
-            total += attack.gradient(oracle, task.clean, fit)
+            for network in (model, bench.plain):
+                oracle = WatchedModel(network, task, Ledger.blank(task), attack)
+                gradient = attack.gradient(oracle, task.clean, fit)
+                if not bench.may_have_failed(network, *oracle.ledger.faults()):
+                    break
+            total += gradient
         attack.step(fit, total / len(batch), radius)
         yield Fit(**{key: value.cpu() for key, value in vars(fit).items()})
 

@@ -1,12 +1,12 @@
 """A dry run: the work that `brittle paper` would do, and a guess at its time."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from brittle.data import open_source
 from brittle.data.neurips import checksums
+from brittle.engine.calibration import warm_seconds
 from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.models import alias_of, load_model
 from brittle.paper.parts import Plan
@@ -61,14 +61,13 @@ def _seconds_a_pass(name: str, spec: ModelSpec, device: torch.device) -> float:
     if alias := alias_of(spec):
         side = 1024 if device.type == "cpu" else 4096
         matrix = torch.ones(side, side, device=device)
-        return _timed(lambda: matrix @ matrix) * alias.billion_products * 1e9 / side**3 / EFFICIENCY
+        return (
+            warm_seconds(lambda: matrix @ matrix)
+            * alias.billion_products
+            * 1e9
+            / side**3
+            / EFFICIENCY
+        )
     model = load_model(name, spec).to(device)
     pixels = torch.rand(4, 3, *(model.checkpoint.size or (224, 224)), device=device)
-    return _timed(lambda: model(pixels)) / len(pixels)
-
-
-def _timed(work: Callable[[], torch.Tensor]) -> float:
-    work().sum().item()  # the first call is slow
-    started = time.perf_counter()
-    work().sum().item()
-    return time.perf_counter() - started
+    return warm_seconds(lambda: model(pixels)) / len(pixels)

@@ -26,9 +26,9 @@ def methods(analysis: Analysis) -> str:
         *["Each model's clean prediction stood in for a label."] * (not data.labelled),
         *(_study(entry) for entry in run.measurements.values() if entry.kind != "clean"),
         *(
-            f"Gradient searches on {name} ran in {model.mode}."
+            f"Gradient searches on {name} ran in {', and in '.join(model.modes_used)}."
             for name, model in run.models.items()
-            if model.mode.precision != "fp32"
+            if set(model.modes_used) - {"fp32"}
         ),
         "Every result was judged by the unchanged model in fp32.",
         *["An image counts as robust only if no attack broke it."] * bool(analysis.headlines),

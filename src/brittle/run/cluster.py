@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import groupby
@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 
+from brittle.data.stream import ReadAhead
 from brittle.engine.device import default_batch_size
 from brittle.errors import BrittleError, gist
 from brittle.run.pieces import Errand, Piece
@@ -167,7 +168,9 @@ class Crew:
 
     def _send(self, trip: Trip, run: Prepared) -> None:
         def pixels(items: Any) -> dict[Any, Any]:
-            return {item: run.reader.one(item).numpy() for item in dict.fromkeys(items)}
+            items = list(dict.fromkeys(items))
+            with closing(ReadAhead(run.reader, items, len(items))) as read:
+                return {item: its.numpy() for item, its in zip(items, read(items), strict=True)}
 
         if (model := trip.line.piece.model) not in self.kits:
             references = ray.put(_pickle(run.shelf.get(model).cpu())), ray.put(pixels(run.spares))
@@ -194,13 +197,7 @@ class Crew:
         except ray.exceptions.RayTaskError as error:
             raise (error.cause if isinstance(error.cause, BrittleError) else error) from None
         except ray.exceptions.RayError as error:
-            if trip is None or trip.attempts == ATTEMPTS:
-                doing = f"{ATTEMPTS} times in: {trip.line.piece.title}" if trip else "as it started"
-                raise BrittleError(
-                    f"A worker was lost {doing}. What was finished is saved. {gist(error)}"
-                ) from error
-            ray.kill(worker)
-            self._hire()
+            self._replace(worker, trip, error)
             return trip, None
         if trip is None:
             if answer[0] != version("brittle"):
@@ -208,6 +205,19 @@ class Crew:
             self.devices[answer[1]] = None
         self.idle.append(worker)
         return trip, answer
+
+    def _replace(self, worker: Any, trip: Trip | None, error: Exception) -> None:
+        ray.kill(worker)
+        if trip and trip.attempts < ATTEMPTS:
+            # Its whole node may be gone, so the idle workers answer again before they get work.
+            self.starting |= {other.greet.remote(): other for other in self.idle}
+            self.idle.clear()
+            self._hire()
+        elif trip or not (self.idle or self.busy or self.starting):
+            doing = f"{ATTEMPTS} times in: {trip.line.piece.title}" if trip else "as it started"
+            raise BrittleError(
+                f"A worker was lost {doing}. What was finished is saved. {gist(error)}"
+            ) from error
 
 
 def _pickle(value: Any) -> bytes:

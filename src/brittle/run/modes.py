@@ -13,7 +13,6 @@ from brittle.run.pieces import Errand, Piece, Progress, Stage, Work
 
 TRIAL_IMAGES, TRIAL_STEPS = 16, 6
 REPAYS = 4  # the work must be this many times the trial's
-COMPILE_FROM = 900  # seconds of work in fp32; compiling takes a few minutes
 
 
 def tolerant_radii(measurement: Measurement) -> Sequence[float]:
@@ -46,20 +45,23 @@ def calibration(work: Work, model: str, passes: float) -> Iterator[Piece]:
     precision = settings.precision
     if precision == "auto" and passes < REPAYS * cost:
         precision = "fp32"
-    long = run.on_gpus and passes * run.models[model].seconds_a_pass > COMPILE_FROM
-    compiled = long if settings.compile is None else settings.compile
-    trial = Trial(radii, None if precision == "auto" else precision, compiled)
+    compiled = settings.compile if run.on_gpus else bool(settings.compile)
+    trial = Trial(radii, passes, None if precision == "auto" else precision, compiled)
+
+    def adopt(mode: Mode) -> None:
+        entry.mode, entry.calibrated_for = mode, asked if precision == settings.precision else ""
+        entry.modes_used = list(dict.fromkeys([*entry.modes_used, str(mode)]))
 
     def errands(_: int) -> Iterator[Errand]:
         items = run.selection.items[:TRIAL_IMAGES]
         yield Errand(items, partial(calibrate, trial, work.unit(model, 0, items)))
 
     def receive(modes: Iterable[Mode]) -> Progress:
-        (entry.mode,), entry.calibrated_for = modes, asked
+        adopt(*modes)
         yield 1
 
-    if precision == "fp32" and not compiled:
-        entry.mode, entry.calibrated_for = Mode(), ""
+    if precision == "fp32" and compiled is False:
+        adopt(Mode())
         return
     title = f"Choosing how to search on {model}"
     guess = cost if run.on_gpus and precision == "auto" else 1

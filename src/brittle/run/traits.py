@@ -6,6 +6,7 @@ from torch import Tensor
 from brittle.access import Access
 from brittle.engine.bench import Bench, probe_pixels
 from brittle.engine.judge import usable
+from brittle.errors import is_out_of_memory
 from brittle.store.manifest import Note
 
 SATURATED_GAP = 17  # between the top two logits: past it, fp32's softmax is exactly 1
@@ -28,7 +29,9 @@ def behaviour(bench: Bench, pixels: Tensor) -> list[float]:
         mixed = bench.exact(pixels).nan_to_num(0, 0, 0) @ mixer.to(bench.device)
         try:
             slope = torch.autograd.grad(mixed.sum(), pixels)[0].nan_to_num(0, 0, 0).norm().item()
-        except RuntimeError:  # it has no gradient
+        except RuntimeError as error:  # it has no gradient
+            if is_out_of_memory(error):
+                raise
             slope = 0.0
     return [*mixed.flatten().tolist(), slope]
 
