@@ -91,7 +91,8 @@ def test_the_examples_run(page, workshop, command):
 def test_every_link_leads_somewhere(page):
     for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
         file, _, anchor = link.partition("#")
-        assert (target := page.parent / file if file else page).is_file(), link
+        target = page.parent / file if file else page
+        assert target.is_file(), link
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link

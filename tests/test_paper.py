@@ -31,6 +31,15 @@ def strong(): return Net(0)
 def middling(): return Net(1.5)
 def weak(): return Net(5)
 """
+BLIND = """
+class Blind(Net):
+    def __init__(self): super().__init__(0)
+    def forward(self, pixels): return super().forward(pixels.detach())
+
+class NoRed(Net):
+    def __init__(self): super().__init__(0)
+    def forward(self, pixels): return super().forward(pixels) - 3 * (torch.arange(1000) == 0)
+"""
 SHORT = """
 [cw]
 rounds = 3
@@ -172,7 +181,7 @@ def test_a_dry_run_counts_the_work_and_fetches_and_writes_nothing(command, loopb
     assert code == 0
     assert ", ".join(ALIASES) in out
     assert "200,000 passes a model" in out  # PGD: 1,000 images, 5 radii, 20 steps there and back
-    assert "100 images of neurips2017" in out
+    assert "100 images of neurips2017, 8 models" in out
     assert not loopback.asked
     assert not Path("runs").exists()
 
@@ -190,3 +199,35 @@ def test_a_dry_run_counts_the_work_and_fetches_and_writes_nothing(command, loopb
 def test_bad_input_is_named_before_any_work(arguments, message, paper):
     code, _, err = paper(*arguments)
     assert (code, message in err, Path("run").exists()) == (1, True, False), err
+
+
+def test_a_model_without_results_or_with_a_warning_keeps_a_claim_open(paper):
+    def verdict():
+        return pd.read_csv("run/claims.csv").loc[0, ["verdict", "evidence"]]
+
+    Path("nets.py").write_text(MODELS + BLIND)
+    blind = '[models.blind]\nmodel = "nets.py:Blind"\nfamily = "cnn"\n'
+    paper("--study", "pgd")
+    assert verdict().verdict == "supported"
+    for study, reason in (
+        ("clean", "blind has no results for PGD"),
+        ("pgd", "blind has a warning"),
+    ):
+        paper("--study", study, models=blind)
+        assert (verdict().verdict, reason in verdict().evidence) == ("not decided", True)
+
+
+def test_clean_errors_decide_no_claim_and_odd_settings_run(paper):
+    Path("nets.py").write_text(MODELS + BLIND)
+    settings = ("--set", "universal.eps=0", "--set", "frequency.filters=corner_pass")
+    studies = ("--study", "universal,frequency,fgsm,boundary", "--eps", "0.1/255")
+    assert paper(*studies, *settings, models=tables(("strong", "strong", "NoRed")))[0] == 0
+    assert pd.read_csv("run/claims.csv").verdict[7] == "not decided"
+
+
+def test_table_6_alone_gets_its_clean_column(paper):
+    colour_folders(Path("imagenet"), 2, synsets()[:3])
+    colour_folders(Path("c/fog/1"), 2, synsets()[:3])
+    assert paper("--study", "corruptions", "--imagenet", "imagenet", "--imagenet-c", "c")[0] == 0
+    (row,) = values(table=6, model="ViT-B/16", condition="clean").itertuples()
+    assert (row.value, "imagenet has 6 images, not 50000" in row.note) == (100, True)

@@ -33,3 +33,4 @@ ALIASES = {
     "resnet18": Alias("ResNet-18", "timm/resnet18.tv_in1k", 1.8),
     "resnet50": Alias("ResNet-50", "timm/resnet50.tv_in1k", 4.1),
 }
+ONLY_IN_TABLE_1 = ("vit-b16-1k", "vit-l16-1k")  # and so in none of the paper's claims

@@ -30,13 +30,18 @@ def run_paper(plan: Plan, settings: Settings, out: Path) -> None:
         with locked(out):
             save_paper(store, record)
 
-    for part in plan.parts if models else ():
-        here = part.settings.model_copy(update={"models": models, "out": out / part.folder})
-        run_comparison(here, progress=True, report=bool(part.folder))
+    try:
+        for part in plan.parts:
+            if its := {name: spec for name, spec in part.settings.models.items() if name in models}:
+                here = part.settings.model_copy(update={"models": its, "out": out / part.folder})
+                run_comparison(here, progress=True, report=bool(part.folder))
+                save()
+        if plan.toy:
+            run_toy(plan.toy, out / TOY, settings.seed, settings.device, progress=True)
+            save()
+    except KeyboardInterrupt:  # but a refused command must leave the folder as it was
         save()
-    if plan.toy:
-        run_toy(plan.toy, out / TOY, settings.seed, settings.device, progress=True)
-        save()
+        raise
 
 
 def _unavailable(settings: Settings) -> dict[str, str]:

@@ -24,15 +24,15 @@ def describe_work(plan: Plan, settings: Settings) -> Iterator[str]:
     device, total = choose_device(settings.device), 0.0
     if plan.parts:
         with true_fp32(device):
-            a_pass = sum(_seconds_a_pass(*model, device) for model in settings.models.items())
+            each = {n: _seconds_a_pass(n, spec, device) for n, spec in settings.models.items()}
         yield f"Models: {', '.join(settings.models)}"
     for part in plan.parts:
-        data = part.settings.data
+        data, a_pass = part.settings.data, sum(each[name] for name in part.settings.models)
         available = len(checksums()) - 1 if data == "neurips2017" else len(open_source(data).items)
         images = min(available, part.settings.limit or available)
-        yield f"{images} images of {data}:"
+        yield f"{images} images of {data}, {len(part.settings.models)} models:"
         for measurement in plan_measurements(part.settings):
-            passes = _passes(measurement, images, len(settings.models))
+            passes = _passes(measurement, images, len(part.settings.models))
             total += passes * a_pass
             yield (
                 f"  {measurement.about.heading:<32}{passes:>14,.0f} passes a model"

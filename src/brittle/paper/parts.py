@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from brittle.aliases import ALIASES, ONLY_IN_TABLE_1
 from brittle.data import open_source
 from brittle.data.imagenet_c import released_folders
 from brittle.errors import BrittleError
@@ -12,7 +13,8 @@ from brittle.store.paper import IMAGENET, IMAGENET_C
 from brittle.studies import PRESETS, plan_measurements
 from brittle.toy import ToySettings
 
-ON_NEURIPS = ("fgsm", "pgd", "deepfool", "transfer", "frequency", "universal", "cw")
+TABLE_1 = ("clean", "fgsm", "pgd", "deepfool", "cw")
+ON_NEURIPS = (*TABLE_1, "transfer", "frequency", "universal")
 BY_QUERIES, QUERY_IMAGES = ("bandits", "boundary"), 100
 ELSEWHERE = ("classwise", "corruptions", "toy")
 
@@ -34,7 +36,7 @@ def plan_paper(given: Settings, imagenet: Path | None, imagenet_c: Path | None) 
     own = dict(given.study_settings)
     toy = ToySettings.read(own.pop("toy", {}), "toy.")
     chosen = given.model_fields_set
-    asked = ["clean", *ON_NEURIPS, *BY_QUERIES, *ELSEWHERE]
+    asked = [*ON_NEURIPS, *BY_QUERIES, *ELSEWHERE]
     if "studies" in chosen:
         asked = [s for name in given.studies for s in PRESETS.get(name.casefold(), [name])]
         asked = [name.casefold() for name in asked]
@@ -46,7 +48,8 @@ def plan_paper(given: Settings, imagenet: Path | None, imagenet_c: Path | None) 
             "study_settings": own,
         }
     )
-    with_radii = {m.about.study for m in plan_measurements(base) if m.follows_eps}
+    planned = plan_measurements(base)
+    with_radii = {m.about.study for m in planned if m.follows_eps and m.about.norm == base.norm}
     if imagenet and not open_source(imagenet).labelled:
         raise BrittleError(
             f"--imagenet {imagenet} has no labels. Give the validation set as synset folders, or "
@@ -57,27 +60,35 @@ def plan_paper(given: Settings, imagenet: Path | None, imagenet_c: Path | None) 
             f"--imagenet-c {imagenet_c} is not ImageNet-C, whose folders are like fog/3/n01440764."
         )
 
-    parts = []
+    parts, left_out = [], []
+    # Given all ten, two meet only what they meet in the paper.
+    idle = ONLY_IN_TABLE_1 if base.models.keys() >= ALIASES.keys() else ()
+    fewer = {name: spec for name, spec in base.models.items() if name not in idle}
 
     def add(folder: str, studies: list[str], **changes: Any) -> None:
-        if studies:
-            eps = base.eps if with_radii & set(studies) else None
-            changes |= {"studies": tuple(studies), "eps": eps}
-            parts.append(Part(folder, base.model_copy(update=changes)))
+        first = [name for name in studies if name in TABLE_1 or not idle]
+        for group, models in (
+            (first, base.models),
+            ([s for s in studies if s not in first], fewer),
+        ):
+            if group:
+                eps = base.eps if with_radii & set(group) else None
+                changes |= {"studies": tuple(group), "eps": eps, "models": models}
+                parts.append(Part(folder, base.model_copy(update=changes)))
 
     add("", [name for name in asked if name not in (*BY_QUERIES, *ELSEWHERE)])
     few = min(base.limit or QUERY_IMAGES, QUERY_IMAGES)
     add("", [name for name in asked if name in BY_QUERIES], limit=few)
-    left_out = []
-    for folder, data, studies in (
-        (IMAGENET, imagenet, ["clean", "classwise"]),
-        (IMAGENET_C, imagenet_c, ["corruptions"]),
-    ):
-        wanted = [name for name in studies if name in asked]
-        if data:
-            add(folder, wanted or ["clean"] * (folder == IMAGENET and bool(parts)), data=data)
-        elif wanted:
-            left_out.append(f"Without --{folder}, these are not run on it: {', '.join(wanted)}.")
+    if imagenet and base.studies:
+        add(IMAGENET, ["clean", *["classwise"] * ("classwise" in asked)], data=imagenet)
+    elif wanted := [name for name in ("clean", "classwise") if name in asked]:
+        left_out.append(f"Without --imagenet, these are not run on it: {', '.join(wanted)}.")
+    if "corruptions" in asked and imagenet_c:
+        add(IMAGENET_C, ["corruptions"], data=imagenet_c)
+        if not imagenet and len(parts) == 1:
+            left_out.append("Without --imagenet, the claim on corruptions has no clean accuracy.")
+    elif "corruptions" in asked:
+        left_out.append("Without --imagenet-c, corruptions is not run.")
     if not parts and "toy" not in asked:
         raise BrittleError(" ".join(left_out) or "The list of studies is empty.")
     return Plan(parts, toy if "toy" in asked else None, left_out)

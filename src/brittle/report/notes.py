@@ -78,9 +78,11 @@ def model_notes(
         if not asked and entry.kind != "spectrum":
             missed.append(entry.heading)
         elif count < asked:
+            shared = entry.kind in ("transfer", "universal")
+            together = ", with all the models and the largest --limit," if shared else ""
             text = (
                 f"{entry.heading} {UNFINISHED} {count} of {asked} images. "
-                "Run its command again to finish it."
+                f"Run its command again{together} to finish it."
             )
             yield Note(text=text, model=name)
     if missed:

@@ -9,7 +9,7 @@ from scipy import stats
 
 from brittle.report.analysis import Analysis
 from brittle.report.curves import Curve
-from brittle.report.grids import OVERALL, Grid, Place, family
+from brittle.report.grids import OVERALL, Grid, Place
 from brittle.report.notes import FEW_IN_A_CLASS
 from brittle.report.paper.duels import (
     FAMILIES,
@@ -19,12 +19,15 @@ from brittle.report.paper.duels import (
     Parts,
     ahead,
     decide,
+    family_mean,
     members,
+    obstacles,
     sign_test,
 )
 from brittle.report.paper.evidence import Evidence
 
 ORDER = (("vit", "mixer"), ("mixer", "cnn"), ("vit", "cnn"))
+WHITE_BOX, QUERIES = "fgsm pgd cw deepfool", "boundary bandits"
 SMALLEST_RADIUS = 0.11 / 255
 LIKE_ACCURACY = 0.02
 CLASSES_WON = 0.945
@@ -56,7 +59,8 @@ def _robustness(run: Analysis, curve: Curve) -> ByImage:
             for model, s in curve.models.items()
         }
     radii = [radius for radius in curve.radii if radius > SMALLEST_RADIUS]
-    return {model: s.right[radii].sum(axis=1, skipna=False) for model, s in curve.models.items()}
+    held = {model: s.right[radii].sum(axis=1, skipna=False) for model, s in curve.models.items()}
+    return {model: _when_right(run, model, values) for model, values in held.items() if radii}
 
 
 def _in_order(run: Analysis | None, *studies: str) -> Parts:
@@ -64,20 +68,24 @@ def _in_order(run: Analysis | None, *studies: str) -> Parts:
     return {f"{FAMILIES[a]} ahead of {FAMILIES[b]}": ahead(run, a, b, measures) for a, b in ORDER}
 
 
-def _mean_right(grid: Grid | None, group: Place = OVERALL) -> ByImage:
-    return {
+def _mean_right(run: Analysis | None, study: str, group: Place = OVERALL) -> ByImage:
+    """Of the images right when clean, so that clean accuracy decides nothing."""
+    if not (run and (grid := _grid(run, study))):
+        return {}
+    means = {
         model: grid.table(model, places).mean(axis=1, skipna=False)
-        for model in (grid.models if grid else ())
-        if grid and (places := grid.groups(model).get(group))
+        for model in grid.models
+        if (places := grid.groups(model).get(group))
     }
+    return {m: _when_right(run, m, mean) if run.has_clean else mean for m, mean in means.items()}
 
 
 def white_box(evidence: Evidence) -> Parts:
-    return _in_order(evidence.main, "fgsm", "pgd", "cw", "deepfool")
+    return _in_order(evidence.main, *WHITE_BOX.split())
 
 
 def queries(evidence: Evidence) -> Parts:
-    return _in_order(evidence.main, "boundary", "bandits")
+    return _in_order(evidence.main, *QUERIES.split())
 
 
 def transfer(evidence: Evidence) -> Parts:
@@ -85,13 +93,13 @@ def transfer(evidence: Evidence) -> Parts:
     grid, means = _grid(run, "transfer"), {}
     for source, target in product(FAMILIES, repeat=2):
         cells = [
-            right
+            _when_right(run, model, right)
             for model in members(run, target)
             for place, right in (grid.models.get(model, {}) if grid else {}).items()
-            if place.source != model and place.source in members(run, source)
+            if run and place.source != model and place.source in members(run, source)
         ]
         if cells:
-            means[source, target] = pd.concat(cells, axis=1).mean(axis=1, skipna=False)
+            means[source, target] = family_mean(cells)
 
     def weaker(pair: tuple[str, str], other: tuple[str, str]) -> Iterator[Duel]:
         if pair in means and other in means:
@@ -135,8 +143,7 @@ def frequencies(evidence: Evidence) -> Parts:
     run = evidence.main
 
     def under(kind: str) -> list[tuple[str, ByImage]]:
-        means = _mean_right(_grid(run, "frequency"), Place(condition=kind))
-        return [("", {m: _when_right(run, m, values) for m, values in means.items() if run})]
+        return [("mean accuracy", _mean_right(run, "frequency", Place(condition=kind)))]
 
     return {
         "ViT ahead of CNN under low-passes": ahead(run, "vit", "cnn", under("low_pass")),
@@ -151,31 +158,30 @@ def corruptions(evidence: Evidence) -> Parts:
     def alike(a: str, b: str) -> bool:
         return bool(abs(accuracy.get(a, np.nan) - accuracy.get(b, np.nan)) <= LIKE_ACCURACY + 1e-9)
 
-    measures = [("", _mean_right(_grid(run, "corruptions")))]
+    right = _mean_right(run, "corruptions")
     return {
-        f"{FAMILIES[first]} ahead of a CNN within 2 points when clean": (
-            ahead(run, first, "cnn", measures, alike)
-        )
+        f"{FAMILIES[first]} ahead of each CNN within 2 points when clean": [
+            duel
+            for a, b in product(members(run, first), members(run, "cnn"))
+            if a in right and b in right and alike(a, b)
+            for duel in sign_test(f"{a} against {b}", right[a], right[b])
+        ]
         for first in ("vit", "mixer")
     }
 
 
 def mixer_universal(evidence: Evidence) -> Parts:
-    run, right = evidence.main, _mean_right(_grid(evidence.main, "universal"))
+    run, right = evidence.main, _mean_right(evidence.main, "universal")
+    mixer = family_mean([right[model] for model in members(run, "mixer") if model in right])
     return {
-        "ViT ahead of Mixer": ahead(run, "vit", "mixer", [("", right)]),
-        "CNN ahead of Mixer": ahead(run, "cnn", "mixer", [("", right)]),
-        "Mixer loses most images to other models' perturbations": [
-            duel
-            for model in members(run, "mixer")
-            if model in right
-            for duel in sign_test(model, 1 - right[model], right[model])
-        ],
+        "ViT ahead of Mixer": ahead(run, "vit", "mixer", [("mean accuracy", right)]),
+        "CNN ahead of Mixer": ahead(run, "cnn", "mixer", [("mean accuracy", right)]),
+        "Mixer loses most images": list(sign_test("mean accuracy", 1 - mixer, mixer)),
     }
 
 
 def vit_universal(evidence: Evidence) -> Parts:
-    measures = [("", _mean_right(_grid(evidence.main, "universal")))]
+    measures = [("mean accuracy", _mean_right(evidence.main, "universal"))]
     return {"ViT ahead of CNN": ahead(evidence.main, "vit", "cnn", measures)}
 
 
@@ -193,17 +199,18 @@ def classes(evidence: Evidence) -> Parts:
             counts = np.round([its.value * its.n, (1 - its.value) * its.n])
             p = stats.chi2_contingency(counts).pvalue if counts.any(axis=1).all() else 1.0
             uneven.append(Duel(model, p, 1))
-        won = run.values(curve, "classes_won")
-        for row, (first, duels) in product(
-            won[won.eps == curve.radii[0]].itertuples(), wins.items()
-        ):
-            if row.model in members(run, first) and row.condition in members(run, "cnn"):
-                p = stats.binomtest(int(row.value), row.n, CLASSES_WON).pvalue
-                label = f"{row.model} against {row.condition}"
-                duels.append(Duel(label, p, row.value / row.n - CLASSES_WON))
+        pairs = run.values(curve, "classes_won")
+        won = pairs[pairs.eps == curve.radii[0]].set_index(["model", "condition"]).value
+        for first, duels in wins.items():
+            for a, b in product(members(run, first), members(run, "cnn")):
+                if (a, b) in won and (untied := int(won[a, b] + won[b, a])):
+                    p = stats.binomtest(int(won[a, b]), untied, CLASSES_WON).pvalue
+                    duels.append(Duel(f"{a} against {b}", p, won[a, b] / untied - CLASSES_WON))
     parts = {f"Classes of {FEW_IN_A_CLASS} or more images differ (χ² test)": uneven}
     for first, duels in wins.items():
-        parts[f"{FAMILIES[first]} beats CNN in over 94.5% of them (binomial test)"] = duels
+        parts[f"{FAMILIES[first]} beats CNN in over 94.5% of those not tied (binomial test)"] = (
+            duels
+        )
     return parts
 
 
@@ -211,28 +218,52 @@ def mixer_frequencies(evidence: Evidence) -> Parts:
     run, grid, duels = evidence.main, _grid(evidence.main, "frequency"), list[Duel]()
     for models in product(*(members(run, name) for name in ("mixer", "cnn", "vit"))):
         if grid and set(models) <= grid.models.keys():
-            places = [place for place in grid.places if family(place) != "corner_pass"]
-            mixer, cnn, vit = (grid.table(model, places) for model in models)
+            mixer, cnn, vit = (grid.table(model, grid.places) for model in models)
             from_vit, from_cnn = ((mixer - o).abs().sum(axis=1, skipna=False) for o in (vit, cnn))
             duels += sign_test("{} between {} and {}".format(*models), from_vit, from_cnn)
     return {"Mixer's verdicts agree more often with a CNN's than with a ViT's": duels}
 
 
-CLAIMS: dict[str, Callable[[Evidence], Parts]] = {
-    "Under white-box attack above 0.1/255, ViT leads Mixer, and Mixer the CNNs": white_box,
-    "The same order holds under query attacks": queries,
-    "Examples transfer best inside a family, and worst from CNN to ViT": transfer,
-    "In the toy task the CNN is least robust, and its perturbation repeats the stripe": toy,
-    "ViT leans on low frequencies, and CNNs on high ones": frequencies,
-    "At like clean accuracy, ViT and Mixer withstand corruptions better": corruptions,
-    "Mixer is extremely vulnerable to universal perturbations (probably a scoring slip)": (
-        mixer_universal
+# Each claim's test, the studies that it rests on, and its words.
+CLAIMS: list[tuple[Callable[[Evidence], Parts], str, str]] = [
+    (
+        white_box,
+        WHITE_BOX,
+        "Under white-box attack above 0.1/255, ViT leads Mixer, and Mixer the CNNs",
     ),
-    "ViT resists transferred universal perturbations better than the CNNs": vit_universal,
-    "Robustness is uneven across classes, and ViT and Mixer beat the CNNs in nearly all": classes,
-    "Under frequency filters, Mixer is more like a CNN than like ViT": mixer_frequencies,
-}
+    (queries, QUERIES, "The same order holds under query attacks"),
+    (transfer, "transfer", "Examples transfer best inside a family, and worst from CNN to ViT"),
+    (toy, "", "In the toy task the CNN is least robust, and its perturbation repeats the stripe"),
+    (frequencies, "frequency", "ViT leans on low frequencies, and CNNs on high ones"),
+    (
+        corruptions,
+        "corruptions",
+        "At like clean accuracy, ViT and Mixer withstand corruptions better",
+    ),
+    (
+        mixer_universal,
+        "universal",
+        "Mixer is extremely vulnerable to universal perturbations (probably a scoring slip)",
+    ),
+    (
+        vit_universal,
+        "universal",
+        "ViT resists transferred universal perturbations better than the CNNs",
+    ),
+    (
+        classes,
+        "classwise",
+        "Robustness is uneven across classes, and ViT and Mixer beat the CNNs in nearly all",
+    ),
+    (
+        mixer_frequencies,
+        "frequency",
+        "Under frequency filters, Mixer is more like a CNN than like ViT",
+    ),
+]
 
 
-def findings(evidence: Evidence) -> list[Finding]:
-    return [decide(claim, parts(evidence)) for claim, parts in CLAIMS.items()]
+def findings(evidence: Evidence) -> Iterator[Finding]:
+    for test, studies, claim in CLAIMS:
+        found = [text for run in evidence.runs for text in obstacles(run, studies.split())]
+        yield decide(claim, test(evidence), found)

@@ -43,7 +43,7 @@ class Reproduction:
 
 
 def reproduce(evidence: Evidence) -> Reproduction:
-    return Reproduction(evidence, side_by_side(evidence), findings(evidence))
+    return Reproduction(evidence, side_by_side(evidence), list(findings(evidence)))
 
 
 def write_paper(paper: Reproduction, store: RunStore) -> None:

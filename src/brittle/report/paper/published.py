@@ -97,6 +97,9 @@ def _from_run(evidence: Evidence, row: Any) -> tuple[pd.DataFrame, list[str]]:
     for entry in run.manifest.measurements.values():
         if entry.study == study and entry.norm in set(found.norm):
             differences += _other_settings(evidence, study, entry.settings)
+            missed = _where(run.summary, keys | {"metric": "not_found"}).value.sum()
+            if keys["metric"] == "mean_distance" and missed:
+                differences.append(f"{study}'s mean leaves out searches that found no example")
             if study == "universal" and entry.fitted_on != 1000:
                 differences.append(f"the perturbations saw {entry.fitted_on} images, not 1000")
     return found, [*differences, *_other_images(run, run is evidence.main)]
@@ -128,6 +131,8 @@ def _other_images(run: Analysis, main: bool) -> Iterator[str]:
     data = run.manifest.data
     if main and data.kind != "NeurIPS-2017":
         yield f"the images are from {data.name}, not NeurIPS-2017"
+    if data.available != (whole := 1000 if main else 50_000):
+        yield f"{data.name} has {data.available} images, not {whole}"
     if data.shape != (3, 224, 224):
         yield f"the images are {data.shape[1]} × {data.shape[2]}, not 224 × 224"
     if run.has_clean and data.crop != (crop := 1 if main else 0.875):
