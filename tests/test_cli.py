@@ -129,6 +129,11 @@ def test_a_settings_file_works_from_any_folder_and_flags_win(command, tmp_path, 
         ("mean = 0.5", "mean = 127.5", "divide by 255"),
         ('model = "colour.py:build"', "", "needs either 'model'"),
         ("size = 8", "size = ", "line 4"),
+        (CONFIG, "", "holds no settings"),
+        ('"2/255"', "2/255", "straight quotes"),
+        ("mean = 0.5", "seed = 1", "'seed' fell into [models.mine]"),
+        ("[models.", "[model.", "as [models.NAME]"),
+        ("size = 8", 'studies = "fgsm"', "both 'study' and 'studies'"),
     ],
 )
 @pytest.mark.usefixtures("colours")

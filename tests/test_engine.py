@@ -1,5 +1,6 @@
 """The engine's rules: one judge, no wasted pass, and a tuned copy that can't change a verdict."""
 
+import gc
 import weakref
 from functools import partial
 
@@ -15,6 +16,7 @@ from toys import Wrapped, by_image, convnet, exact_distances, labelled, linear, 
 from brittle.attacks.base import IterativeAttack, State
 from brittle.attacks.losses import log_odds
 from brittle.engine.bench import Bench
+from brittle.engine.pool import Pool
 from brittle.engine.tuning import Tuned, tune
 from brittle.studies import STUDIES
 from brittle.studies.attack import AttackStudy
@@ -245,3 +247,17 @@ def test_quick_pgd_is_no_weaker_on_an_adversarially_trained_model():
     quick, full = (run(model, data, s, eps=[0.03, 0.1, 0.15, 0.2, 0.3]) for s in ("quick", "pgd"))
     gaps = np.subtract(value(quick, "pgd", "accuracy"), value(full, "pgd", "accuracy"))
     assert gaps.max() <= 0.01
+
+
+def test_a_search_holds_as_many_tensors_at_its_last_step_as_at_its_tenth(monkeypatch):
+    held, step = [], Pool.step
+
+    def counted(pool):
+        held.append(
+            len(held) in (10, 990) and sum(type(o) is torch.Tensor for o in gc.get_objects())
+        )
+        return step(pool)
+
+    monkeypatch.setattr(Pool, "step", counted)
+    run(linear(), labelled(linear(), 4), eps=1e-6, settings={"pgd.steps": 1000})
+    assert 0 < held[990] <= held[10]

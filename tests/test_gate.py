@@ -24,7 +24,7 @@ def test_the_threshold_is_on_the_worst_case_at_each_radius(command):
     assert command("check", "run", "--min-accuracy", large)[0] == 0
     code, out, _ = command("check", "run", "--min-accuracy", large + 0.01)
     assert code == 3
-    assert f"FAIL  m, L∞ 0.008: accuracy {large:.1%}" in out
+    assert f"FAIL  m, Worst case, L∞ 0.008: accuracy {large:.1%}" in out
     assert command("check", "run", "--min-accuracy", small, "--eps", RADII[0])[0] == 0
 
 
@@ -35,14 +35,44 @@ def test_only_a_significant_fall_fails(command):
     code, out, _ = command("check", "new", "--against", "old")
     assert (code, "pass  new, clean: +0.0" in out) == (3, True)
     assert command("check", "old", "--against", "new")[0] == 0
-    assert command("check", "few", "--against", "old")[0] == 0
+    assert "no fall could be significant" in command("check", "few", "--against", "old")[2]
+    run({"new": MODEL}, DATA, eps=RADII, out="same", limit=40)
+    assert command("check", "same", "--against", "old")[0] == 0
 
 
 def test_a_model_that_hides_its_gradient_does_not_pass(command):
     with pytest.warns(UserWarning, match="gradient"):
         run(Wrapped(MODEL, lambda net, x: net(x.detach())), DATA, eps=RADII, out="run")
     assert command("check", "run", "--min-accuracy", 0.9)[0] == 3
-    assert command("check", "run", "--min-accuracy", 0.9, "--allow-warnings")[0] == 0
+    assert command("check", "run", "--min-accuracy", 0.9, "--allow", "plateau")[0] == 3
+    assert (
+        command("check", "run", "--min-accuracy", 0.9, "--allow", "plateau,zero_gradient")[0] == 0
+    )
+    assert "its gradient is zero" in Path("run/tables/worst_case-linf.tex").read_text()
+
+
+def test_a_small_study_does_not_hide_a_large_ones_failures(command):
+    run(MODEL, DATA, eps=RADII[0], out="run")
+    results = run(MODEL, DATA, "fgsm", eps=RADII[0], out="run", limit=2)
+    assert list(results.records.query("study == 'fgsm'").correct) == [True, True]
+    assert any("rests on the 2 images" in note for note in results.notes)
+    assert command("check", "run", "--min-accuracy", 0.99)[0] == 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("doubt", "change"),
+    [
+        ("unlabelled", {"data": DATA[0]}),
+        ("no_gradient", {"studies": "square", "settings": {"square.queries": 3}}),
+        ("invalid", {"attacks": {"mine": lambda model, images, labels, eps: images + 0.1}}),
+    ],
+)
+def test_an_accuracy_that_may_flatter_passes_only_when_allowed(doubt, change, command):
+    run(**{"models": MODEL, "data": DATA, "eps": 0.002, "out": "run"} | change)
+    code, out, _ = command("check", "run", "--min-accuracy", 0.1)
+    assert (code, f"--allow {doubt}" in out) == (3, True)
+    assert command("check", "run", "--min-accuracy", 0.1, "--allow", doubt)[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -261,3 +262,13 @@ def test_a_one_channel_model_gets_grey():
     images = pixels(2)
     grey = load(nn.Flatten(), channels=1)(images)
     assert torch.allclose(grey, functional.rgb_to_grayscale(images).flatten(1), atol=1e-3)
+
+
+@pytest.mark.parametrize("prefix", ["", "model.", "module._orig_mod."])
+def test_a_vit_of_another_size_loads_from_a_training_checkpoint(prefix):
+    vit = seeded(lambda: timm.create_model("test_vit", num_classes=3, img_size=32), 3).eval()
+    state = {prefix + key: value for key, value in vit.state_dict().items()}
+    torch.save({"epoch": 3, "args": Namespace(lr=0.1), "state_dict": state}, "best.pth.tar")
+    options = {"architecture": "test_vit", "weights": "best.pth.tar", "size": 32}
+    loaded = load_model("m", ModelSpec(**options, mean=0, std=1))
+    assert torch.equal(loaded(images := pixels(2, side=32)), vit(images))

@@ -64,4 +64,6 @@ def test_plain_compare_runs_a_vit_and_a_resnet_on_the_sample(command):
     assert "--data neurips2017" in page
     models = json.loads(Path("run/run.json").read_text(encoding="utf-8"))["models"]
     assert (models[VIT]["mean"], models[RESNET_50]["mean"]) == ([0.5] * 3, [0.485, 0.456, 0.406])
+    assert "mean 0.5, 0.5, 0.5" in page
+    assert "mean 0.485, 0.456, 0.406" in page
     assert models[RESNET_50]["search"] == "batch norms folded, channels-last"

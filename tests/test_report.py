@@ -100,6 +100,7 @@ def test_the_methods_paragraph_states_what_was_run():
         "8 × 8",
         "L∞ ran at 8/255",
         "queries = 10",
-        "fab-t",
+        "the target's logit less the label's",
+        "2 classes",
     ):
         assert fact in results.methods

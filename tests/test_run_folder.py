@@ -12,8 +12,10 @@ import pytest
 import torch
 from toys import COLOUR_MODEL, Wrapped, colour_folders, colour_model, labelled, linear, run
 
+import brittle
 from brittle import BrittleError
 from brittle.data import open_source
+from brittle.run.progress import Display
 from brittle.store.files import locked
 
 DATA = labelled(linear(), 30)
@@ -225,3 +227,22 @@ def test_a_skipped_image_stays_counted_and_doesnt_stretch_the_limit(tmp_path):
     run({"a": colour_model()}, root, **arguments)
     assert (run({"b": colour_model()}, root, limit=5, **arguments).records.model == "b").sum() == 4
     assert "1 in all" in str(run({"b": colour_model()}, root, limit=2, **arguments).notes)
+
+
+def test_deepfool_on_1000_classes_stopped_halfway_ends_with_the_same_records(monkeypatch, capsys):
+    given = {"models": linear(1000), "data": labelled(linear(1000), 12), "studies": "deepfool"}
+    advance, finished = Display.advance, []
+
+    def stopping(display, title, count, seconds):
+        advance(display, title, count, seconds)
+        finished.append(count)
+        if sum(finished) >= 6:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Display, "advance", stopping)
+        with pytest.raises(KeyboardInterrupt):
+            brittle.compare(**given, batch_size=2, out="run")
+    assert "0/12 images, about" in capsys.readouterr().err
+    assert 12 + 6 <= len(pd.read_parquet("run/records")) < 24
+    pd.testing.assert_frame_equal(run(**given, out="run").records, run(**given).records, rtol=1e-3)

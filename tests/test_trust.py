@@ -87,7 +87,7 @@ def test_square_winning_inside_autoattack_is_flagged():
 
 
 def test_accuracy_that_doesnt_fall_is_flagged():
-    flagged(lambda f, x: f(2 * x.detach() - x), "doesn't fall from 0.01 to 0.05", eps=[0.01, 0.05])
+    flagged(lambda f, x: f(2 * x.detach() - x), "barely falls from 0.01 to 0.05", eps=[0.01, 0.05])
 
 
 def test_noise_in_evaluation_mode_is_marked_unreliable():

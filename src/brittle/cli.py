@@ -155,9 +155,7 @@ def check(
     norm: Annotated[
         str | None, flags.option("linf|l2", "Default: both, or linf with --eps.")
     ] = None,
-    allow_warnings: Annotated[
-        bool, flags.switch("--allow-warnings", "Pass a model that a trust check doubts.")
-    ] = False,
+    allow: Annotated[str, flags.option("A,B", "Doubts to pass, as a failure names them.")] = "",
 ) -> None:
     """Exit with 3 if a finished run's robust accuracy is too low, or has fallen. For CI."""
     from brittle.report.gate import Gate, check_run

@@ -95,13 +95,27 @@ def _read_config(path: Path) -> dict[str, Any]:
         values = tomllib.loads(limits.read_text(path, limits.SETTINGS_MB))
     except UnicodeDecodeError:
         raise BrittleError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except (OSError, RecursionError, tomllib.TOMLDecodeError) as error:
+    except tomllib.TOMLDecodeError as error:
+        raise BrittleError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, as in "
+            'eps = ["1/255"], and a path needs / for \\.'
+        ) from None
+    except (OSError, RecursionError) as error:
         raise BrittleError(f"Can't read the settings in {path}. {gist(error)}") from None
+    if not values:
+        raise BrittleError(f"{path} holds no settings. Is it the right file?")
+    if {"study", "studies"} <= values.keys():
+        raise BrittleError(f"{path} has both 'study' and 'studies'. Keep one.")
+    if isinstance(values.get("model"), dict):
+        raise BrittleError(f"In {path}, write a model's table as [models.NAME].")
     if "study" in values:
         values["studies"] = values.pop("study")
     tables = values.get("models", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise BrittleError(f'In {path}, give each model a table: [models.NAME] with model = "...".')
+    for name, table in tables.items():
+        for key in table.keys() & Settings.model_fields.keys() - ModelSpec.model_fields.keys():
+            raise BrittleError(f"In {path}, {key!r} fell into [models.{name}]. Move it to the top.")
     studies = [t for name, t in values.items() if name != "models" and isinstance(t, dict)]
     for table in (values, *tables.values(), *studies):
         _anchor_paths(table, path.parent)

@@ -13,8 +13,8 @@ from brittle.attacks.square import Square
 class AutoAttack(Cascade):
     """APGD-CE, APGD-T, FAB-T and Square, each on the images that are still right.
 
-    With fewer than four classes, APGD-T's DLR loss is undefined, and the target's logit less the
-    label's takes its place.
+    No more classes are aimed at than there are. With fewer than four, APGD-T's DLR loss is
+    undefined, and the target's logit less the label's takes its place.
     """
 
     title = "AutoAttack"

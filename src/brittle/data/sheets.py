@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import posixpath
 import re
 from collections.abc import Iterator
@@ -89,9 +90,10 @@ def _distinct(sheet: Path, rows: list[Row]) -> list[Row]:
         raise BrittleError(f"{sheet} has a header but lists no images.")
     first: dict[str, Row] = {}
     for row in rows:
-        if first.setdefault(row.image, row) is not row:
+        earlier = first.setdefault(os.path.abspath(sheet.parent / row.image), row)
+        if earlier is not row:
             raise BrittleError(
-                f"{sheet} lists {row.image!r} on lines {first[row.image].line} and {row.line}. "
+                f"{sheet} lists {row.image!r} on lines {earlier.line} and {row.line}. "
                 "Keep one, so that it counts once."
             )
     return rows

@@ -130,6 +130,7 @@ def _notes(analysis: Analysis) -> Iterator[Note]:
     texts = [
         *run_notes.data_notes(manifest, len(analysis.images)),
         *run_notes.class_notes(analysis.summary),
+        *run_notes.worst_case_notes(analysis.headlines, analysis.threats),
         *trust.unchecked(analysis.attacks),
         *(
             t

@@ -37,6 +37,7 @@ STYLE: Any = {
     "axes.spines.right": False,
     "font.size": 10,
 }
+SCALES = {"linf": 255, "l2": 1}  # from pixel units to an axis's
 UNDATED: Any = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
@@ -49,7 +50,7 @@ def looks(models: Iterable[str]) -> dict[str, Look]:
     return dict(zip(models, map(Look, cycle(COLOURS), cycle(MARKERS)), strict=False))
 
 
-def render(draw: Drawing) -> dict[str, bytes]:
+def render(draw: Drawing, warning: str = "") -> dict[str, bytes]:
     """The figure as PNG, PDF and SVG."""
     with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -61,6 +62,8 @@ def render(draw: Drawing) -> dict[str, bytes]:
                 bbox_to_anchor=(0.5, -0.6 / figure.get_figheight()),
                 ncols=2 if len(handles) > 3 else 1,
             )  # fmt: skip
+        if warning:
+            figure.suptitle(fill(warning, 90), y=1, va="bottom", color="#B00020", size="small")
         for axis in (axis for each in figure.axes for axis in (each.xaxis, each.yaxis)):
             if axis.get_scale() == "log":  # its own labels are mathematics, which is off
                 axis.set_major_formatter("{x:g}")
@@ -108,7 +111,7 @@ def radius_axes(axes: Axes, norm: str) -> float:
     axes.set_ylim(-3, 103)
     axes.grid(axis="y", color="#e5e5e5")
     axes.set_axisbelow(True)
-    return 255 if norm == "linf" else 1
+    return SCALES[norm]
 
 
 def accuracy_against_radius(analysis: Analysis, curve: Curve, axes: Axes) -> dict[str, Any]:
@@ -167,7 +170,7 @@ def against_queries(analysis: Analysis, curve: Curve, metric: str, axes: Axes) -
         values, scale = values[values.eps == curve.radii[-1]], 100
         axes.set_ylabel(f"Fooled within {format_radius(curve.radii[-1], norm)} (%)")
     else:
-        scale = 255 if norm == "linf" else 1
+        scale = SCALES[norm]
         axes.set_ylabel(f"Median {NORM_NAMES[norm]} distance" + " (×1/255)" * (norm == "linf"))
         if np.isfinite(values.value).any():
             axes.set_yscale("log")

@@ -43,19 +43,21 @@ class Section:
     text: str
     tables: list[Table]
     drawings: dict[str, Drawing] = field(default_factory=dict)  # by their files' name
+    warning: str = ""  # goes on each figure, since a figure travels alone
 
 
-def _grid(table: Table) -> list[list[str]]:
-    body = [[name, *map(str, cells)] for name, cells in table.rows.items()]
-    rows = [[table.corner, *table.columns], *body]
-    return [[printable(" ".join(text.split())) for text in row] for row in rows]
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
 
 
 def markdown(table: Table) -> str:
     def escape(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", text)
+        return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", _one_line(text))
 
-    header, *body = ([escape(text) for text in row] for row in _grid(table))
+    rows = [[name, *map(str, cells)] for name, cells in table.rows.items()]
+    header, *body = (
+        [escape(text) for text in row] for row in ([table.corner, *table.columns], *rows)
+    )
     rule = [":--", *["--:"] * len(table.columns)]
     lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
     return "\n".join([escape(table.caption), "", *lines, ""])
@@ -73,12 +75,25 @@ _LATEX = str.maketrans(
 
 
 def latex(table: Table) -> str:
-    header, *body = (" & ".join(t.translate(_LATEX) for t in row) + r" \\" for row in _grid(table))
+    """An interval goes under its value, so that five radii fit a page."""
+
+    def escape(text: str) -> str:
+        return _one_line(text).translate(_LATEX)
+
+    def stacked(cell: Cell) -> str:
+        details = [rf"{{\scriptsize {escape(part)}}}" for part in cell.detail.split("; ") if part]
+        lines = r"\\".join([escape(cell.value), *details])
+        return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{lines}\end{{tabular}}" if details else lines
+
+    rows = [[escape(name), *map(stacked, cells)] for name, cells in table.rows.items()]
+    titles = [escape(title) for title in (table.corner, *table.columns)]
+    header, *body = (" & ".join(row) + r" \\" for row in (titles, *rows))
     lines = [
-        r"% Needs \usepackage{booktabs}",
+        r"% Needs \usepackage{booktabs}, and LuaLaTeX or XeLaTeX for names in other scripts.",
         r"\begin{table}",
-        r"\centering",
-        rf"\caption{{{table.caption.translate(_LATEX)}}}",
+        r"\centering\small",
+        rf"\caption{{{escape(table.caption)}}}",
+        rf"\label{{tab:{table.name}}}",
         rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
         *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
         r"\end{tabular}",

@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from pydantic import Field
 
 from brittle.errors import BrittleError, did_you_mean, some_of
-from brittle.options import Options
-from brittle.radii import NORM_NAMES, Norm, format_radius, parse_radii
+from brittle.options import Commas, Options
+from brittle.radii import Norm, format_radius, parse_radii
 from brittle.report.analysis import Analysis, analyse
 from brittle.report.curves import Curve
-from brittle.report.notes import UNFINISHED
 from brittle.report.statistics import ALPHA, holm, paired_interval, sign_flip_p
 from brittle.report.summary import share
+from brittle.report.trust import SHORT
 from brittle.store.files import DiskFiles
 from brittle.store.run import RunStore
+
+SHARED = 0.9  # of the smaller run's images, for two runs to be set against each other
+DOUBTS = (*SHORT, "invalid", "unmet", "no_gradient", "unlabelled")
 
 
 class Gate(Options):
@@ -26,7 +29,7 @@ class Gate(Options):
     model: list[str] | None = None
     eps: Any = None
     norm: Norm | None = None
-    allow_warnings: bool = False
+    allow: Annotated[tuple[str, ...], Commas] = ()
 
 
 class Check(NamedTuple):
@@ -46,7 +49,7 @@ class Point(NamedTuple):
     def __str__(self) -> str:
         if not (norm := self.curve.about.norm):
             return f"{self.model}, clean"
-        return f"{self.model}, {NORM_NAMES[norm]} {format_radius(self.radius, norm)}"
+        return f"{self.model}, {self.curve.heading} {format_radius(self.radius, norm)}"
 
 
 def check_run(folder: Path, gate: Gate) -> Iterator[Check]:
@@ -55,10 +58,12 @@ def check_run(folder: Path, gate: Gate) -> Iterator[Check]:
     store, run = _open(folder)
     models = gate.model or list(run.manifest.models)
     points = [point for model in models for point in _points(run, model, gate)]
-    for model in (model for model in models if model in run.doubts):
-        yield Check(gate.allow_warnings, f"{model} has a warning: {run.doubts[model]}.")
+    for name in set(gate.allow) - set(DOUBTS):
+        raise BrittleError(f"--allow takes {', '.join(DOUBTS)}, not {name!r}.")
+    for name, text in dict.fromkeys(_doubts(run, models, points)):
+        yield Check(name in gate.allow, f"{text} (--allow {name})")
     if gate.min_accuracy is not None:
-        for point in points:
+        for point in (*points, *_on_more_images(run, points)):
             _, value, low, high, n = share("accuracy", point.right)
             yield Check(
                 value >= gate.min_accuracy,
@@ -67,12 +72,39 @@ def check_run(folder: Path, gate: Gate) -> Iterator[Check]:
             )
     if gate.against:
         clean = [Point(model, run.clean, 0.0) for model in models]
-        yield from _no_worse([*clean, *points], store, run, gate.against)
+        yield from _no_worse([*clean, *points], store, run, gate)
+
+
+def _doubts(run: Analysis, models: list[str], points: list[Point]) -> Iterator[tuple[str, str]]:
+    """All that could make an accuracy look better than it is."""
+    if not run.manifest.data.labelled:
+        yield "unlabelled", "The images have no labels, so a model that ignores them scores 100%."
+    for note in run.notes:
+        if note.model in models and (name := note.check or note.gap):
+            yield name, str(note)
+    for point in points:
+        by_gradient = (c.about.attacks != c.about.gradient_free for c in _behind(run, point))
+        if run.manifest.models[point.model].access == "gradients" and not any(by_gradient):
+            yield "no_gradient", f"{point}: no gradient attack ran at this radius."
+
+
+def _behind(run: Analysis, point: Point) -> list[Curve]:
+    same_norm = (curve for curve in run.threats if curve.about.norm == point.curve.about.norm)
+    return [c for c in same_norm if point.model in c.models and c.covers(point.radius)]
+
+
+def _on_more_images(run: Analysis, points: list[Point]) -> Iterator[Point]:
+    """The worst case is on the images that every study met, so one may know of more failures."""
+    for point in points:
+        for curve in _behind(run, point):
+            right = curve.models[point.model].right
+            if len(right) > len(point.right) and point.radius in right:
+                yield point._replace(curve=curve)
 
 
 def _open(folder: Path) -> tuple[RunStore, Analysis]:
     run = analyse(store := RunStore(DiskFiles(folder), str(folder)))
-    if any(UNFINISHED in note.text for note in run.notes):
+    if any(note.gap == "unfinished" for note in run.notes):
         raise BrittleError(f"{folder} is unfinished. Run its command again first.")
     return store, run
 
@@ -98,16 +130,25 @@ def _points(run: Analysis, model: str, gate: Gate) -> list[Point]:
     return [point for point in points if np.isclose(point.radius, asked).any()]
 
 
-def _no_worse(points: list[Point], store: RunStore, run: Analysis, folder: Path) -> Iterator[Check]:
+def _no_worse(points: list[Point], store: RunStore, run: Analysis, gate: Gate) -> Iterator[Check]:
     """Paired on the images, with Holm's correction over all the models and radii."""
+    folder = Path(str(gate.against))
     old_store, old = _open(folder)
     spaces = {(each.manifest.data.shape, each.manifest.data.crop) for each in (run, old)}
     shared = sorted(entry.image for entry in set(store.images()) & set(old_store.images()))
+    if len(spaces) > 1 or len(shared) < SHARED * min(len(run.images), len(old.images)):
+        raise BrittleError(
+            f"{folder} doesn't share its images ({len(shared)} are the same), size and crop with "
+            "this run. Use the same data, --seed and --size."
+        )
+    dropped = {c.about.norm for c in old.headlines} - {c.about.norm for c in run.headlines}
+    if dropped and not (gate.norm or gate.eps):
+        raise BrittleError(f"Only {folder} has attacks in {dropped.pop()}. Choose with --norm.")
     gaps = [
         (p.right - _earlier(p, run, old, folder).right).reindex(shared).dropna() for p in points
     ]
-    if len(spaces) > 1 or any(gap.empty for gap in gaps):
-        raise BrittleError(f"{folder} doesn't share its images, size and crop with this run.")
+    if 2 * 0.5 ** (fewest := min(map(len, gaps))) * len(gaps) >= ALPHA:
+        raise BrittleError(f"On {fewest} images no fall could be significant. Use more images.")
     adjusted = holm([sign_flip_p(gap.to_numpy(np.int64)) for gap in gaps])
     for point, gap, p in zip(points, gaps, adjusted, strict=True):
         low, high = (100 * end for end in paired_interval(gap.to_numpy()))

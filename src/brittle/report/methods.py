@@ -4,9 +4,11 @@ from typing import Any
 
 from brittle.radii import format_radius
 from brittle.report.analysis import Analysis
-from brittle.store.manifest import MeasurementEntry
+from brittle.report.grids import unscored
+from brittle.store.manifest import MeasurementEntry, ModelEntry
 
-UNSAID = ("norm", "eps", "export", "revision")
+UNSAID = {"norm", "eps", "export", "revision", "fit_images"}
+UNUSED_WHEN_QUICK = {"travel", "stable_loss"}
 
 
 def methods(analysis: Analysis) -> str:
@@ -14,42 +16,53 @@ def methods(analysis: Analysis) -> str:
     versions = dict.fromkeys(
         "{brittle}, torch {torch}".format(**c.versions) for c in run.invocations
     )
-    models = [
-        f"{name} ({model.origin}; mean {_written(model.mean)}; std {_written(model.std)})"
-        for name, model in run.models.items()
-    ]
+    models = [_model(name, model, data.shape) for name, model in run.models.items()]
+    cropped = f" and cropped to the central {100 * data.crop:g}%" * (data.crop < 1)
+    titles = _listed(list(dict.fromkeys(curve.about.title for curve in analysis.threats)))
     sentences = [
         f"We evaluated {_listed(models)} with Brittle ({'; '.join(versions)}) on "
         f"{len(analysis.images)} of the {data.available} images of {data.name} (seed {run.seed}).",
-        f"Every model saw the same pixels, in [0, 1] at {data.shape[1]} × {data.shape[2]}, "
-        "and radii were measured there, before normalisation.",
-        *["Each model's clean prediction stood in for a label."] * (not data.labelled),
+        f"Every model was given the same pixels, in [0, 1] at {data.shape[1]} × {data.shape[2]}, "
+        f"where radii were measured; images of another size were resized{cropped}.",
         *(_study(entry) for entry in run.measurements.values() if entry.kind != "clean"),
         *(
             f"Gradient searches on {name} ran in {', and in '.join(model.modes_used)}."
             for name, model in run.models.items()
             if set(model.modes_used) - {"fp32"}
         ),
-        "Every result was judged by the unchanged model in fp32.",
-        *["An image counts as robust only if no attack broke it."] * bool(analysis.headlines),
+        "Every result was judged by the model itself, with any PyTorch module in fp32.",
+        *[f"The worst case is over {titles}, for each image."] * bool(titles),
         "Accuracies have 95% Wilson intervals.",
         *["Models were compared by exact paired sign-flip tests, with Holm's correction."]
         * (len(models) > 1),
-        *(f"Caution: {note}" for note in analysis.notes if note.model),
+        *(f"Caution: {note}" for note in analysis.notes),
     ]
     return " ".join(sentences)
 
 
-def _settings(entry: MeasurementEntry) -> str:
-    return "; ".join(f"{k} = {_written(v)}" for k, v in entry.settings.items() if k not in UNSAID)
+def _model(name: str, model: ModelEntry, shape: tuple[int, ...]) -> str:
+    facts = [model.origin, f"{model.outputs} classes"]
+    facts += [f"mean {_written(model.mean)}", f"std {_written(model.std)}"]
+    if model.size and model.size != shape[1:]:
+        facts.append(f"resizing to {model.size[0]} × {model.size[1]} inside")
+    if model.stored_precision not in ("", "float32"):
+        facts.append(f"stored as {model.stored_precision}")
+    return f"{name} ({'; '.join(facts)})"
 
 
 def _study(entry: MeasurementEntry) -> str:
     radii = _listed([format_radius(radius, entry.norm) for radius in entry.radii])
     at = f" at {radii}" if radii and entry.kind != "distance" else ""
-    stages = f", with the stages {_listed(list(entry.attacks))}" if len(entry.attacks) > 1 else ""
-    counts = _listed([str(count) for count in sorted(set(entry.images.values()))])
-    return f"{entry.heading} ran{at} on {counts} images{stages} ({_settings(entry)})."
+    counts = _listed([str(count - unscored(entry)) for count in sorted(set(entry.images.values()))])
+    fitted = f", fitted on {entry.fitted_on}{' others' * bool(unscored(entry))}" * bool(
+        entry.fitted_on
+    )
+    unsaid = UNSAID | UNUSED_WHEN_QUICK if entry.settings.get("quick") else UNSAID
+    settings = "; ".join(
+        f"{k} = {_written(v)}" for k, v in entry.settings.items() if k not in unsaid
+    )
+    how = f" {entry.method}" * (entry.kind in ("radius", "distance", "corruptions"))
+    return f"{entry.heading} ran{at} on {counts} images{fitted} ({settings}).{how}"
 
 
 def _written(value: Any) -> str:

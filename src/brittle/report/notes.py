@@ -1,17 +1,17 @@
 """What a reader should know about a run's data and its completeness."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
 from brittle.errors import some_of
 from brittle.records import RELEASED, Status
+from brittle.report.curves import Curve
 from brittle.report.grids import Grid
 from brittle.store.manifest import Manifest, Note
 
 FEW_IMAGES = 30
 FEW_IN_A_CLASS = 20
-UNFINISHED = "is unfinished, and is scored on"
 
 
 def data_notes(manifest: Manifest, count: int) -> Iterator[str]:
@@ -42,6 +42,19 @@ def class_notes(summary: pd.DataFrame) -> Iterator[str]:
             f"{few} of the {len(sizes)} classes have fewer than {FEW_IN_A_CLASS} images, too few "
             "for a class's accuracy or rank to mean much."
         )
+
+
+def worst_case_notes(headlines: Sequence[Curve], threats: Sequence[Curve]) -> Iterator[str]:
+    def images(curve: Curve) -> int:
+        return max(len(scores.right) for scores in curve.models.values())
+
+    for headline in headlines:
+        most = max(images(curve) for curve in threats if curve.about.norm == headline.about.norm)
+        if images(headline) < most:
+            yield (
+                f"{headline.heading}, and so the verdict, rests on the {images(headline)} images "
+                f"that every attack met. Some studies have {most}: see their own tables."
+            )
 
 
 def grid_notes(grid: Grid, manifest: Manifest, summary: pd.DataFrame) -> Iterator[str]:
@@ -81,17 +94,17 @@ def model_notes(
             shared = entry.kind in ("transfer", "universal")
             together = ", with all the models and the largest --limit," if shared else ""
             text = (
-                f"{entry.heading} {UNFINISHED} {count} of {asked} images. "
+                f"{entry.heading} is unfinished, and is scored on {count} of {asked} images. "
                 f"Run its command again{together} to finish it."
             )
-            yield Note(text=text, model=name)
+            yield Note(text=text, model=name, gap="unfinished")
     if missed:
         text = f"It hasn't met {'; '.join(missed)}, so it can't be set beside the others in all."
-        yield Note(text=text, model=name)
+        yield Note(text=text, model=name, gap="unmet")
     invalid = records[(records.model == name) & (records.status == Status.INVALID)]
     for study, rows in invalid.groupby("study"):
         text = (
             f"On {rows.image.nunique()} of the images {study} left its radius or the pixel range. "
             "Those results count as neither robust nor fooled, and are left out of n."
         )
-        yield Note(text=text, model=name)
+        yield Note(text=text, model=name, gap="invalid")

@@ -42,7 +42,7 @@ def publish(shown: Iterable[formats.Section], store: RunStore) -> dict[str, str]
             write(f"tables/{table.name}.md", formats.markdown(table).encode())
             write(f"tables/{table.name}.tex", formats.latex(table).encode())
         for name, drawing in section.drawings.items():
-            figure = render(drawing)
+            figure = render(drawing, section.warning)
             pictures[name] = data_uri(figure.pop("svg"), "svg+xml")
             for kind, content in figure.items():
                 write(f"figures/{name}.{kind}", content)

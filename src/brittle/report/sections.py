@@ -1,5 +1,6 @@
 """What each study shows. The page, the terminal and the files all draw on this one list."""
 
+from dataclasses import replace
 from functools import partial
 
 from brittle.report import figures, tables
@@ -20,11 +21,26 @@ GRID_SECTIONS = {
 
 
 def sections(analysis: Analysis) -> list[Section]:
-    return [
+    plain = [
         *(_section(analysis, curve) for curve in analysis.curves),
         *(GRID_SECTIONS[grid.about.kind](analysis, grid) for grid in analysis.grids),
         *(spectra_section(analysis, spectra) for spectra in analysis.spectra if spectra.models),
     ]
+    attacked = {curve.about.key for curve in (*analysis.headlines, *analysis.attacks)}
+    attacked |= {grid.about.key for grid in analysis.grids if grid.about.norm}
+    return [
+        _warned(section, analysis.doubts) if section.key in attacked else section
+        for section in plain
+    ]
+
+
+def _warned(section: Section, doubts: dict[str, str]) -> Section:
+    """A table or a figure is copied into a paper without the page's warnings."""
+    if not doubts:
+        return section
+    warning = " ".join(f"Don't trust {model}: {doubt}." for model, doubt in doubts.items())
+    warned = [replace(table, caption=f"{table.caption}. {warning}") for table in section.tables]
+    return replace(section, tables=warned, warning=warning)
 
 
 def _section(analysis: Analysis, curve: Curve) -> Section:

@@ -66,7 +66,11 @@ def read_toy(folder: Path) -> Toy | None:
                 }
                 shown.setdefault(model, changes)
                 shifted += [(model, seed, *point) for point in _margin_kept(entry).items()]
-                measures += [*_shifts(entry), *_successes(records), *_shapes(changes, images)]
+                measures += [
+                    *_shifts(entry),
+                    *_successes(records, images),
+                    *_shapes(changes, images),
+                ]
             rows += [(model, seed, *measure) for measure in measures]
     per_seed = pd.DataFrame(rows, columns=["model", "seed", "condition", "metric", "value"])
     per_seed = per_seed.astype({"value": float})
@@ -101,7 +105,7 @@ def _shifts(entry: NetworkEntry) -> Iterator[Measure]:
             yield "", f"{kind}_margin", moved.mean() / np.mean(margins[0])
 
 
-def _successes(records: pd.DataFrame) -> Iterator[Measure]:
+def _successes(records: pd.DataFrame, images: Pixels) -> Iterator[Measure]:
     """A mean needs both images: their distances can differ several times over."""
     distances = records.pivot(index="label", columns="study", values="distance")[list(SEARCHES)]
     distances = distances.astype(float).fillna(np.inf)
@@ -110,7 +114,8 @@ def _successes(records: pd.DataFrame) -> Iterator[Measure]:
         if np.isfinite(mean := distances[attack].mean()):
             yield attack, "mean_distance", mean
     if np.isfinite(mean := distances.min(axis=1).mean()):
-        yield "", "least_distance", mean
+        # The boundary crosses the line between the images, whatever the searches found.
+        yield "", "least_distance", min(mean, float(np.linalg.norm(images[0] - images[1])) / 2)
     if len(correct := records.correct[records.study == "pgd"].dropna()):
         yield "pgd", "fooled", 1 - correct.astype(float).mean()
 

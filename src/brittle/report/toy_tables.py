@@ -8,7 +8,7 @@ import pandas as pd
 from brittle.report.formats import BLANK, Cell, Table
 from brittle.store.toy import ATTACKS, Pixels
 
-DISAGREEMENT = 1.2  # one search's mean over the other's, past which it clearly hasn't converged
+DISAGREEMENT = 1.2  # a search's mean over the best known, past which it clearly hasn't converged
 
 
 def toy_text(values: pd.DataFrame, images: Pixels) -> str:
@@ -31,11 +31,12 @@ def toy_text(values: pd.DataFrame, images: Pixels) -> str:
             f"{ATTACKS[row.condition]} found no example in {row.value:.0f} of its searches on the "
             f"{row.model} network, and those seeds are left out of its mean."
         )
-    for model, rows in values[values.metric == "mean_distance"].groupby("model", sort=False):
-        if rows.value.max() > DISAGREEMENT * rows.value.min():
+    best = values[values.metric == "least_distance"].set_index("model")
+    for row in values[values.metric == "mean_distance"].itertuples():
+        if row.n == best.n[row.model] and row.value > DISAGREEMENT * best.value[row.model]:
             sentences.append(
-                f"{ATTACKS[rows.condition[rows.value.idxmax()]]} didn't converge on the {model} "
-                "network, where the other search came much closer: go by the closer of the two."
+                f"{ATTACKS[row.condition]} didn't converge on the {row.model} network: go by the "
+                "best known distance."
             )
     return " ".join(sentences)
 
@@ -57,7 +58,7 @@ def toy_tables(values: pd.DataFrame, radius: float) -> list[Table]:
     distances = {
         "C&W": ("cw", "mean_distance"),
         "DDN": ("ddn", "mean_distance"),
-        "The closer": ("", "least_distance"),
+        "Best known": ("", "least_distance"),
         f"Fooled by PGD at {radius:g} (%)": ("pgd", "fooled"),
         "Parameters": ("", "parameters"),
         "Seeds that learnt": ("", "learnt"),

@@ -19,7 +19,7 @@ SHORT = {
     "nan": "it gave NaN",
     "zero_gradient": "its gradient is zero",
     "gradient_free": "a gradient-free attack beat the gradient ones",
-    "plateau": "its accuracy doesn't fall as the radius grows",
+    "plateau": "its accuracy barely falls as the radius grows",
 }
 SQUARE_ALLOWANCE = 0.002  # AutoAttack's own limit on the share that only Square may break
 WIDE_LEAD = 0.25  # as a share of the images that the gradient attacks broke
@@ -113,7 +113,7 @@ def _plateau(scores: Scores, norm: str) -> dict[str, str]:
         return {}
     return {
         "plateau": (
-            f"Its accuracy doesn't fall from {format_radius(smaller[-1], norm)} to "
+            f"Its accuracy barely falls from {format_radius(smaller[-1], norm)} to "
             f"{format_radius(largest, norm)}. Either these radii are too small to trouble it, or "
             "the attacks are failing: try larger radii, and autoattack."
         )

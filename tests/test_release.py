@@ -1,0 +1,52 @@
+"""What a release promises: the wheel runs alone, and earlier run folders still open."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*.zip"))
+
+
+def test_the_wheel_does_the_main_job_outside_the_checkout(colours, tmp_path):
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", "site", str(ROOT)]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    for data in ("py.typed", "data/neurips2017.sha256", "report/paper/published.csv"):
+        assert Path("site/brittle", data).is_file()
+    script = "import brittle.cli as cli; print(cli.__file__); cli.main()"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    command = [sys.executable, "-c", script, "compare", *colours, "--study", "fgsm"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith(str(tmp_path / "site"))
+    assert "is right on 100.0% of clean images" in Path("run/report.html").read_text()
+
+
+def test_every_format_has_its_fixture():
+    from brittle.store.manifest import FORMAT
+
+    assert [file.stem for file in FIXTURES] == [f"format-{n}" for n in range(1, FORMAT + 1)]
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda file: file.stem)
+def test_a_released_folder_opens_whole_and_resumes(fixture, command):
+    """The archive is a `brittle paper` folder with every study, and the inputs that made it."""
+    shutil.unpack_archive(fixture)
+    names = ("run/summary.csv", "run/comparisons.csv", "run/paper.csv")
+    before = [pd.read_csv(name) for name in names]
+    for name in names:
+        Path(name).unlink()
+    assert command("report", "run")[0] == 0
+    for name, old in zip(names, before, strict=True):
+        columns = old.columns.drop("note", errors="ignore")
+        pd.testing.assert_frame_equal(pd.read_csv(name)[columns], old[columns])
+    assert "most fragile" in Path("run/report.html").read_text()
+
+    flags = ["--config", "paper.toml", "--study", "fgsm,transfer", "--protocol", "paper"]
+    Path("paper.toml").write_text(Path("paper.toml").read_text().partition("[toy]")[0])
+    assert command("compare", *flags, "--limit", 9, "--out", "run")[0] == 0
+    assert pd.read_parquet("run/records").query("study == 'transfer'").image.nunique() == 9
