@@ -5,6 +5,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from toys import COLOUR_MODEL, colour_folders
 
 from brittle import cli
@@ -61,3 +62,15 @@ def loopback(tmp_path, monkeypatch):
         threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
         yield httpd
         httpd.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _unrendered_figures(request, monkeypatch):
+    """Rendering is most of a small run's time, so only a test marked `figures` goes that far."""
+
+    def only_draw(draw, _warning):
+        draw(Figure().subplots())
+        return dict.fromkeys(("png", "pdf", "svg"), b"")
+
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr("brittle.report.page.render", only_draw)

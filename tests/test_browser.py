@@ -19,6 +19,7 @@ def biased(index):
 
 
 @pytest.mark.parametrize("count", [1, 12])
+@pytest.mark.figures
 def test_the_page_fits_sorts_and_asks_for_nothing(count):
     models = {f"organisation/a_rather_long_model_name.in1k_{i}": biased(i) for i in range(count)}
     results = run(models, labelled(linear(), 40), "fgsm,transfer", out="run")

@@ -57,6 +57,7 @@ def test_a_wave_has_its_strength_in_each_channel(frequency):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.figures
 def test_each_model_needs_and_is_attacked_at_its_own_frequency():
     data = (0.5 + 0.1 * (wave(2, 0) + wave(0, 12))).expand(4, -1, -1, -1), torch.ones(4).long()
     models = {"low": detector(2, 0), "high": detector(0, 12)}
@@ -73,6 +74,7 @@ def test_each_model_needs_and_is_attacked_at_its_own_frequency():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.figures
 def test_the_heat_map_is_hot_at_the_models_frequency_alone():
     data = (0.5 + 0.06 * wave(5, -10)).expand(24, -1, -1, -1), torch.ones(24).long()
     results = run(detector(5, -10), data, "fourier", settings={"fourier.grid": 7}, out="run")

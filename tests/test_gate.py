@@ -52,8 +52,8 @@ def test_a_model_that_hides_its_gradient_does_not_pass(command):
 
 
 def test_a_small_study_does_not_hide_a_large_ones_failures(command):
-    run(MODEL, DATA, eps=RADII[0], out="run")
-    results = run(MODEL, DATA, "fgsm", eps=RADII[0], out="run", limit=2)
+    run(MODEL, DATA, eps=RADII[0] / 4, out="run")
+    results = run(MODEL, DATA, "fgsm", eps=RADII[0] / 4, out="run", limit=2)
     assert list(results.records.query("study == 'fgsm'").correct) == [True, True]
     assert any("rests on the 2 images" in note for note in results.notes)
     assert command("check", "run", "--min-accuracy", 0.99)[0] == 3

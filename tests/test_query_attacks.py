@@ -210,6 +210,7 @@ def test_other_starts_are_tried_when_noise_never_changes_the_class(study):
     )
 
 
+@pytest.mark.figures
 def test_the_report_plots_success_and_distance_against_queries():
     settings = brief("boundary") | brief("bandits")
     run(linear(), labelled(linear(), 6), "boundary,bandits", settings=settings, out="run")

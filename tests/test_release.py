@@ -34,7 +34,7 @@ def test_every_format_has_its_fixture():
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda file: file.stem)
 def test_a_released_folder_opens_whole_and_resumes(fixture, command):
-    """The archive is a `brittle paper` folder with every study, and the inputs that made it."""
+    """A `brittle paper` folder with every study and its inputs, less its pages and figures."""
     shutil.unpack_archive(fixture)
     names = ("run/summary.csv", "run/comparisons.csv", "run/paper.csv")
     before = [pd.read_csv(name) for name in names]

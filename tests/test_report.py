@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from PIL import Image
 from toys import exact_distances, labelled, linear, run
 
@@ -46,6 +47,7 @@ def test_the_pictured_perturbation_is_the_real_one():
     assert "change × 10<" in page or "change × 10.0<" in page
 
 
+@pytest.mark.figures
 def test_report_rebuilds_everything_without_torch():
     run(linear(), DATA, out="run")
     derived = [p for p in Path("run").rglob("*") if p.suffix in (".html", ".csv", ".md", ".png")]
@@ -59,6 +61,7 @@ def test_report_rebuilds_everything_without_torch():
     assert [path.read_bytes() for path in derived] == before
 
 
+@pytest.mark.figures
 def test_names_stay_text_everywhere(tmp_path):
     name = "=1+1 <b>&[red]|$\\x_$/../../up"
     results = run({name: linear(), "_plain": linear()}, DATA, out="deep/run")

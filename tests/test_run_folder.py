@@ -41,6 +41,7 @@ def worked(monkeypatch):
     return seen
 
 
+@pytest.mark.figures
 def test_the_folder_has_the_documented_files():
     results = run({"a": linear(), "b": linear()}, DATA, "quick", out="run")
     records = pd.read_parquet("run/records")

@@ -69,10 +69,12 @@ def render(draw: Drawing, warning: str = "") -> dict[str, bytes]:
                 axis.set_major_formatter("{x:g}")
                 low, high = axis.get_view_interval()
                 axis.set_minor_formatter("{x:g}" if high < 6 * low else "")
-        files = {}
+        figure.draw_without_rendering()  # measured once, rather than for each format
+        files, box = {}, figure.get_tightbbox().padded(0.1)
+        figure.set_layout_engine("none")
         for kind, metadata in UNDATED.items():
             content = io.BytesIO()
-            figure.savefig(content, format=kind, dpi=160, bbox_inches="tight", metadata=metadata)
+            figure.savefig(content, format=kind, dpi=160, bbox_inches=box, metadata=metadata)
             files[kind] = content.getvalue()
     return files
 
