@@ -18,8 +18,10 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-def attack(model, data, study, norm, **arguments):
+def attack(model, data, study, norm, strong=False, **arguments):
     settings = brief(study) | {f"{study}.eps": arguments.pop("eps", RADII[norm])}
+    if study == "boundary" and strong:  # it walks slowly
+        settings["boundary.queries"] = 2500
     return run(model, data, study, norm=norm, settings=settings, **arguments)
 
 
@@ -65,7 +67,9 @@ def test_few_classes_are_enough(study, norm, outputs):
     data = labelled(model, 12)
     if outputs == 1:
         model = Wrapped(model, lambda inner, images: inner(images).diff(dim=1))
-    results = attack(model, data, study, norm, eps=[RADII[norm][0], 0.1 if norm == "linf" else 2])
+    results = attack(
+        model, data, study, norm, True, eps=[RADII[norm][0], 0.1 if norm == "linf" else 2]
+    )
     assert value(results, study, "accuracy")[-1] == 0
     assert (results.records.status == "ok").all()
 

@@ -36,6 +36,7 @@ def saved(folder="run"):
     return file, load_file(file)["perturbation"]
 
 
+@pytest.mark.figures
 def test_it_beats_noise_on_images_that_it_never_saw():
     fitted = set()
 

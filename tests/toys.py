@@ -97,7 +97,7 @@ def brief(study):
     """Settings that keep a long attack short, where its strength is not what is tested."""
     budgets = {"steps": 20, "queries": 60, "rounds": 3}
     if study in ("boundary", "hopskipjump"):
-        budgets = {"queries": 800 if study == "boundary" else 400, "probes": 20}
+        budgets = {"queries": 400, "probes": 20}
     keys = {setting.key for setting in STUDIES[study].settings()}
     return {f"{study}.{key}": budget for key, budget in budgets.items() if key in keys}
 
