@@ -75,7 +75,7 @@ def _heat_map(analysis: Analysis, grid: Grid, radius: float, axes: Axes) -> dict
     for (row, column), value in np.ndenumerate(error):
         text = f"{value:.0f} ({fooled[row, column]:.0f})".replace("nan", "–")
         axes.text(column, row, text, ha="center", va="center", color="w" if value > 55 else "k")
-    labels = ([fill(name, 20) for name in names] for names in (targets, sources))
+    labels = ([fill(name, 28) for name in names] for names in (targets, sources))
     axes.set_xticks(range(len(targets)), next(labels), rotation=30, ha="right", fontsize="small")
     axes.set_yticks(range(len(sources)), next(labels), fontsize="small")
     axes.set(xlabel="Target", ylabel="Source")

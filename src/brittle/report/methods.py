@@ -41,7 +41,7 @@ def methods(analysis: Analysis) -> str:
 
 
 def _model(name: str, model: ModelEntry, shape: tuple[int, ...]) -> str:
-    facts = [model.origin, f"{model.outputs} classes"]
+    facts = [*[model.origin] * (model.origin != name), f"{model.outputs} classes"]
     facts += [f"mean {_written(model.mean)}", f"std {_written(model.std)}"]
     if model.size and model.size != shape[1:]:
         facts.append(f"resizing to {model.size[0]} × {model.size[1]} inside")
