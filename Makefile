@@ -28,10 +28,10 @@ gpu: $(VENV)/.dev
 
 $(VENV)/.brittle: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --no-compile --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.brittle peers.txt
-	$(BIN)/pip install --editable '.[dev]'
-	$(BIN)/pip install --no-deps --requirement peers.txt
+	$(BIN)/pip install --no-compile --editable '.[dev]'
+	$(BIN)/pip install --no-compile --no-deps --requirement peers.txt
 	touch $@

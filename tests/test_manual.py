@@ -32,9 +32,9 @@ def blocks(page):
 def workshop(monkeypatch):
     """The files and variables that the examples speak of."""
     for folder, classes in (("val", NAMES), ("photos", NAMES), ("imagenet", synsets()[:3])):
-        colour_folders(Path(folder), 2, classes)
+        colour_folders(Path(folder), 4, classes)
     colour_folders(Path("imagenet-c/fog/1"), 1, synsets()[:3])
-    rows = [f"{name}/{index}.png,{name}" for name in NAMES for index in range(2)]
+    rows = [f"{name}/{index}.png,{name}" for name in NAMES for index in range(4)]
     Path("photos/labels.csv").write_text("\n".join(["image,label", *rows]))
     save_file(timm.create_model("resnet18", num_classes=3).state_dict(), "best.safetensors")
 
