@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from brittle import compare
+from brittle.models.classifier import Checkpoint, Classifier
 
 RADII, STEPS, IMAGES, BATCH = (0.1 / 255, 0.3 / 255, 0.5 / 255, 1 / 255, 3 / 255), 20, 6000, 256
 
@@ -71,6 +72,10 @@ class Counting(TorchDispatchMode):
 def operations() -> None:
     """The difference between a short and a long search that breaks nothing, with a GPU's reads."""
     model, *data = linear_problem(8)
+    classifier, leaf = Classifier("", Checkpoint(model, "")), data[0].clone().requires_grad_()
+    ones = torch.ones(8, 10)
+    with Counting() as inside:
+        torch.autograd.grad(classifier(leaf), leaf, ones)
     for study in ("pgd", "apgd"):
         counted = []
         for steps in (100, 200):
@@ -83,8 +88,10 @@ def operations() -> None:
                 compare(model, data, study, **how)
             counted.append(counting.counts)
         each = counted[1] - counted[0]
-        waits = each["_local_scalar_dense.default"] / 100
-        print(f"  {study}: {each.total() / 100:.0f} operations a step in all, and {waits} waits")
+        waits = each.pop("_local_scalar_dense.default") / 100
+        own = inside.counts.total()
+        outside = each.total() / 100 - own
+        print(f"  {study}: {outside:g} operations a step beside the model's {own}; {waits} waits")
 
 
 def _report(folder: str) -> tuple[float, float]:

@@ -212,9 +212,9 @@ def test_a_step_never_makes_the_host_wait(study, monkeypatch):
             seen.add(function.__name__.partition(".")[0])
             return function(*args, **kwargs or {})
 
-    def watched(pool):
+    def watched(pool, running):
         with Watch():
-            return advance(pool)
+            return advance(pool, running)
 
     monkeypatch.setattr(Pool, "_advance", watched)
     monkeypatch.setattr("brittle.core.tensors.Tensor.is_cpu", False)

@@ -106,16 +106,19 @@ class APGD(FixedEpsilonAttack[APGDState], Targetable):
         state.best_gradient = choose(better, gradient, state.best_gradient)
         state.best_loss = torch.where(better, loss, state.best_loss)
 
-        here, gap = state.pixels, checkpoint_gaps(self.steps, loss.device)[state.step]
+        here, gap = (
+            state.pixels,
+            checkpoint_gaps(self.steps, loss.device)[state.step.clamp_max(self.steps)],
+        )
         if maybe_any(gap):
             halve = _checkpoint(state, gap)
             here = choose(halve, state.best, here)
             gradient = choose(halve, state.best_gradient, gradient)
 
-        inside = partial(self.threat.project, clean=batch.clean, eps=batch.eps)
-        plain = inside(here + per_row(state.step_size) * self.threat.step_direction(gradient))
-        mixed = here + 0.75 * (plain - here) + 0.25 * (here - state.previous)
-        state.previous, state.pixels = here, choose(state.step == 0, plain, inside(mixed))
+        plain = self.threat.ascend(here, gradient, state.step_size, batch.clean, batch.eps)
+        mixed = here.lerp(plain, 0.75).add(here - state.previous, alpha=0.25)
+        mixed = self.threat.project(mixed, batch.clean, batch.eps)
+        state.previous, state.pixels = here, choose(state.step == 0, plain, mixed)
         state.step = state.step + 1
         return state.step >= self.steps
 
@@ -129,5 +132,5 @@ def _checkpoint(state: APGDState, gap: Tensor) -> Tensor:
     state.step_size = torch.where(halve, state.step_size / 2, state.step_size)
     state.halved = torch.where(due, halve, state.halved)
     state.checked_loss = torch.where(due, state.best_loss, state.checked_loss)
-    state.rises = state.rises * ~due
+    state.rises = state.rises.masked_fill(due, 0)
     return halve

@@ -1,7 +1,8 @@
 """The base classes of attacks. An attack proposes pixels, and the engine does the rest.
 
 Every tensor here has one row per image. The engine adds and removes rows between steps, so an
-attack keeps its counters and schedules per row and never mixes rows.
+attack keeps its counters and schedules per row and never mixes rows. A built-in attack replaces its
+state's tensors and changes none, and must bear a few steps past its end: the engine may go back.
 """
 
 import math
@@ -10,6 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import torch
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 
@@ -194,6 +196,30 @@ class IterativeAttack(Attack, Generic[S]):
 
 class FixedEpsilonAttack(IterativeAttack[S]):
     """Looks for any adversarial example within `batch.eps`."""
+
+
+@dataclass
+class RandomSearchState(State):
+    loss: Tensor
+
+
+class RandomSearch(FixedEpsilonAttack[RandomSearchState], Targetable):
+    """Asks about one proposal a step. Unless it moves there, only its `step` changes."""
+
+    access = Access.SCORES
+
+    queries: int
+
+    def passes(self) -> float:
+        return self.queries
+
+    def first_point(self, batch: Batch) -> Tensor:
+        return batch.previous_adversarial
+
+    def start(self, model: Oracle, batch: Batch) -> RandomSearchState:
+        pixels = self.first_point(batch)
+        loss = self.negative_margin(model.query(pixels).logits, batch.label)
+        return RandomSearchState(pixels, torch.zeros_like(batch.label), loss)
 
 
 class MinimizationAttack(IterativeAttack[S]):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from brittle.attacks.base import Batch, Oracle, SingleStepAttack, Targetable
 from brittle.attacks.losses import cross_entropy, log_odds
-from brittle.threats.sparse import Sparse
 
 
 class FGSM(SingleStepAttack, Targetable):
@@ -25,10 +24,6 @@ class FGSM(SingleStepAttack, Targetable):
 
     def propose(self, model: Oracle, batch: Batch, radii: Sequence[float]) -> Iterator[Tensor]:
         result = model.gradient(batch.clean, log_odds if self.stable_loss else cross_entropy)
-        direction = self.threat.step_direction(result.gradient)
         for radius in radii:
-            if isinstance(self.threat, Sparse):  # clipping would waste most of its budget
-                eps = torch.full_like(batch.eps, radius)
-                yield self.threat.steepest(result.gradient, batch.clean, eps)
-            else:
-                yield (batch.clean + radius * direction).clamp(0, 1)
+            eps = torch.full_like(batch.eps, radius)
+            yield self.threat.steepest(result.gradient, batch.clean, eps)

@@ -1,6 +1,6 @@
 """Losses that attacks maximise, one value a row."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,13 +19,29 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits, labels, reduction="none")
 
 
+class _LogOdds(torch.autograd.Function):
+    """Its own backward pass takes under half of autograd's operations."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        others = without(logits, labels)
+        context.save_for_backward(others, labels)
+        return others.logsumexp(1) - logit_of(logits, labels)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        others, labels = context.saved_tensors
+        return others.softmax(1).scatter_(1, labels[:, None], -1) * gradient[:, None], None
+
+
 def log_odds(logits: Tensor, labels: Tensor) -> Tensor:
     """log((1 - p) / p) for the label's probability p.
 
     Cross-entropy is the softplus of this, so the two rise together and their gradients point the
     same way. But cross-entropy's gradient rounds to zero on a confident model, and this doesn't.
     """
-    return without(logits, labels).logsumexp(1) - logit_of(logits, labels)
+    odds: Tensor = _LogOdds.apply(logits, labels)
+    return odds
 
 
 def negative_margin(logits: Tensor, labels: Tensor) -> Tensor:

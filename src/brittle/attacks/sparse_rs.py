@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from brittle.attacks.base import Batch, FixedEpsilonAttack, Oracle, Targetable
-from brittle.attacks.square import SquareState
-from brittle.core.access import Access
+from brittle.attacks.base import Batch, Oracle, RandomSearch, RandomSearchState
 from brittle.core.randomness import uniforms
 from brittle.core.tensors import annealed, choose
 from brittle.threats.sparse import Sparse, ranked_below
@@ -13,23 +11,12 @@ from brittle.threats.sparse import Sparse, ranked_below
 FIRST_SHARE, LAST_SHARE = 0.15, 0.015  # of the changed pixels, that one proposal swaps
 
 
-class SparseRS(FixedEpsilonAttack[SquareState], Targetable):
+class SparseRS(RandomSearch):
     """Swaps a few of the changed pixels for others of a pure colour, and keeps what gains."""
 
-    access = Access.SCORES
     judges_last_iterate = False
 
-    queries: int
-
-    def passes(self) -> float:
-        return self.queries
-
-    def start(self, model: Oracle, batch: Batch) -> SquareState:
-        pixels = batch.previous_adversarial
-        first = self.negative_margin(model.query(pixels).logits, batch.label)
-        return SquareState(pixels, torch.zeros_like(batch.label), first)
-
-    def step(self, model: Oracle, batch: Batch, state: SquareState) -> Tensor:
+    def step(self, model: Oracle, batch: Batch, state: RandomSearchState) -> Tensor:
         clean, ball, channels = batch.clean, self.threat, batch.clean.shape[1]
         assert isinstance(ball, Sparse)
         chance = uniforms(batch.seed, state.step, clean[0, 0].numel()).view_as(clean[:, :1])

@@ -1,6 +1,5 @@
 """Andriushchenko et al., "Square Attack: a Query-Efficient Black-Box Adversarial Attack", 2020."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -11,12 +10,10 @@ from torch import Tensor
 from brittle.attacks.base import (
     BENCHMARK_RADII,
     Batch,
-    FixedEpsilonAttack,
     Oracle,
-    State,
-    Targetable,
+    RandomSearch,
+    RandomSearchState,
 )
-from brittle.core.access import Access
 from brittle.core.randomness import draw, uniforms
 from brittle.core.tensors import TINY, choose, maybe_any, per_row
 from brittle.threats.l2 import L2
@@ -25,23 +22,17 @@ SCHEDULE_QUERIES = 10_000  # the budget that the halvings are written for
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the window's area, by step
 
 
-@dataclass
-class SquareState(State):
-    loss: Tensor
-
-
 class Window(NamedTuple):
     rows: Tensor  # each pixel's place in the window, which may be outside it
     columns: Tensor
     mask: Tensor
 
 
-class Square(FixedEpsilonAttack[SquareState], Targetable):
+class Square(RandomSearch):
     """Random search that changes one square at a time. It needs scores, and no gradient."""
 
     title = "Square"
     radii = BENCHMARK_RADII
-    access = Access.SCORES
 
     queries: int = Field(5000, gt=1, description="the most queries at each radius")
     area: float = Field(
@@ -50,20 +41,15 @@ class Square(FixedEpsilonAttack[SquareState], Targetable):
     # 1 is AutoAttack's: its schedule ignores the budget, and an idle proposal uses up a step.
     revision: int = 2
 
-    def passes(self) -> float:
-        return self.queries
-
     def budget(self) -> int:
         return self.queries
 
-    def start(self, model: Oracle, batch: Batch) -> SquareState:
+    def first_point(self, batch: Batch) -> Tensor:
         clean = batch.clean
         direction = {"linf": _stripes, "l2": _tiles}[self.norm](clean, batch.seed)
-        pixels = self.threat.project(clean + per_row(batch.eps) * direction, clean, batch.eps)
-        first = self.negative_margin(model.query(pixels).logits, batch.label)
-        return SquareState(pixels, torch.zeros_like(batch.label), first)
+        return self.threat.project(clean + per_row(batch.eps) * direction, clean, batch.eps)
 
-    def step(self, model: Oracle, batch: Batch, state: SquareState) -> Tensor:
+    def step(self, model: Oracle, batch: Batch, state: RandomSearchState) -> Tensor:
         _, channels, height, width = batch.clean.shape
         halvings, sides = _schedule(self.area, height, width, self.norm, batch.clean.device)
         pace = SCHEDULE_QUERIES / self.queries if self.revision > 1 else 1
@@ -193,7 +179,5 @@ class SquareFromBest(Square):
 
     judges_last_iterate = False
 
-    def start(self, model: Oracle, batch: Batch) -> SquareState:
-        pixels = batch.previous_adversarial
-        first = self.negative_margin(model.query(pixels).logits, batch.label)
-        return SquareState(pixels, torch.zeros_like(batch.label), first)
+    def first_point(self, batch: Batch) -> Tensor:
+        return batch.previous_adversarial

@@ -69,7 +69,12 @@ class Description(BaseModel):
     @property
     def target(self) -> str:
         """How its targets were chosen, if it is targeted."""
-        return "" if "code" in self.settings else str(self.settings.get("target", ""))
+        return "" if self.is_own else str(self.settings.get("target", ""))
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is a user's attack."""
+        return "code" in self.settings
 
     @property
     def is_control(self) -> bool:
@@ -104,7 +109,7 @@ class Status(StrEnum):
     INVALID = "invalid"  # the attack left the radius or the pixel range: neither, too
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)  # a frozen one takes three times as long to make
 class Record:
     study: str
     model: str

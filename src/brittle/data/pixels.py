@@ -122,6 +122,8 @@ class ImageSpace:
     resize: Resize = Resize()  # noqa: RUF009 (it is frozen)
 
     def pixels(self, image: Image.Image | Tensor) -> Tensor:
+        if isinstance(image, Tensor) and image.shape == self.shape and not self.resize.always:
+            return image.float().clamp(0, 1)
         from torchvision.transforms import functional
 
         if self.resize.always and isinstance(image, Tensor):  # libraries resize 8-bit pictures

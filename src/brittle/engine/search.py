@@ -80,9 +80,8 @@ class ImageSearch:
             if broken and broken.png_fooled is not False:
                 record = replace(broken, eps=eps, queries=0, probes=0, zero_gradient=False)
             elif record is None:
-                outcome = unattacked(sample)
-                if eps:
-                    outcome = yield from self._cascade(stages, eps, previous)
+                searches = self._cascade(stages, eps, previous)
+                outcome = (yield from searches) if eps else unattacked(sample)
                 if self.shortcuts and outcome.evaluation.pixels is not None:
                     previous = outcome.evaluation.pixels[None]
                 found = image_result(runner, task, sample, {eps: outcome}, self.clean)
@@ -103,7 +102,7 @@ class ImageSearch:
                 for attempt in range(attack.attempts(runner.outputs)):
                     row = Row(sample, self.clean, eps, name, attempt)
                     outcome = yield Search(attack, runner.plain, stop_early=False), row
-                    tried.append(replace(outcome, attack=name))
+                    tried.append(outcome._replace(attack=name))
             if not tried:
                 batch = task.batch([sample], self.clean, eps)
                 (as_it_is,) = judge(runner.exact, batch, self.clean, LINF, sample.criterion)
@@ -136,7 +135,7 @@ class ImageSearch:
                 row = Row(self.sample, self.clean, eps, name, attempt, previous, largest)
                 tried.append((yield from self.search(attack, row, self.shortcuts)))
                 if tried[-1].evaluation.fooled:
-                    return _with_totals(replace(tried[-1], attack=name), tried)
+                    return _with_totals(tried[-1]._replace(attack=name), tried)
         # An image that a search couldn't finish hasn't withstood that search.
         unjudged = (o for o in tried if o.evaluation.status in UNJUDGED)
         return _with_totals(next(unjudged, tried[-1]), tried)
@@ -156,14 +155,13 @@ class ImageSearch:
         second = yield Search(attack, runner.plain, stop_early), row
         # A query count is what an attacker would have asked of the model, not of its copy.
         queries = second.queries + first.queries * (not attack.counted())
-        return replace(second, queries=queries, gradients=first.gradients + second.gradients)
+        return second._replace(queries=queries, gradients=first.gradients + second.gradients)
 
 
 def _with_totals(deciding: Outcome, tried: list[Outcome]) -> Outcome:
     if len(tried) == 1:
         return deciding
-    return replace(
-        deciding,
+    return deciding._replace(
         queries=sum(outcome.queries for outcome in tried),
         probes=sum(outcome.probes for outcome in tried),
         zero_gradient=any(outcome.zero_gradient for outcome in tried),

@@ -43,11 +43,13 @@ class Ball(ThreatModel):
         self, pixels: Tensor, gradient: Tensor, step_size: Tensor, clean: Tensor, eps: Tensor
     ) -> Tensor:
         """Take one projected step up the gradient."""
-        return self.project(pixels + per_row(step_size) * self.step_direction(gradient), clean, eps)
+        return self.project(
+            pixels.addcmul(per_row(step_size), self.step_direction(gradient)), clean, eps
+        )
 
     def steepest(self, gradient: Tensor, clean: Tensor, eps: Tensor) -> Tensor:
         """The point of the ball at which a linear function is highest."""
-        return self.ascend(clean, gradient, eps, clean, eps)
+        return (clean + per_row(eps) * self.step_direction(gradient)).clamp(0, 1)
 
     def dual_norm(self, gradient: Tensor) -> Tensor:
         """How much a linear function rises over the steepest unit step."""

@@ -10,7 +10,10 @@ from brittle.threats.ball import Ball
 
 class Linf(Ball):
     def norm(self, vectors: Tensor) -> Tensor:
-        return vectors.flatten(1).abs().amax(1)
+        if vectors.is_cpu:  # where torch's own norm takes ten times as long
+            return vectors.flatten(1).abs().amax(1)
+        sizes: Tensor = torch.linalg.vector_norm(vectors.flatten(1), torch.inf, 1)
+        return sizes
 
     def step_direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
