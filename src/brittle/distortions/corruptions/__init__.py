@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from brittle.core.errors import BrittleError, did_you_mean
 from brittle.distortions.corruptions import blur, digital, elastic, noise, spatter, weather
-from brittle.distortions.corruptions.eight_bit import through_jpeg, truncate
+from brittle.distortions.corruptions.eight_bit import levels_below, through_jpeg
 from brittle.distortions.corruptions.randomness import Generators
 
+# It returns pixels, or grey levels as bytes if it works on those.
 Corruption = Callable[[Tensor, int, Generators], Tensor]
 
 CORRUPTIONS: dict[str, Corruption] = {
@@ -42,6 +44,8 @@ CORRUPTIONS: dict[str, Corruption] = {
 _RELEASED_QUALITY = 85
 # These bound the working memory. Rows count too, as fog needs a whole map for the smallest image.
 _PIXELS_AT_ONCE, _ROWS_AT_ONCE = 2**19, 128
+# On a CPU, larger parts leave the cache, and their memory is paged in again at each step.
+_PIXELS_PER_THREAD = 2**17
 
 
 def corrupt(
@@ -68,13 +72,20 @@ def corrupt(
     if seeds.shape != pixels.shape[:1]:
         raise ValueError(f"{len(pixels)} rows need one seed each, not {tuple(seeds.shape)}")
 
-    count, _, height, width = pixels.shape
-    at_once = min(max(_PIXELS_AT_ONCE // (height * width), 1), _ROWS_AT_ONCE)
+    at_once = _rows_at_once(pixels)
     generators = [np.random.default_rng(seed) for seed in seeds.tolist()]
     pixels = pixels.detach().contiguous()
     result = pixels.new_empty(pixels.shape)
-    for first in range(0, count, at_once):
+    for first in range(0, len(pixels), at_once):
         part = slice(first, first + at_once)
-        corrupted = truncate(corruptions[name](pixels[part], severity, generators[part]))
-        result[part] = through_jpeg(corrupted, _RELEASED_QUALITY) if jpeg else corrupted
+        corrupted = corruptions[name](pixels[part], severity, generators[part])
+        levels = levels_below(corrupted) if corrupted.is_floating_point() else corrupted
+        result[part].copy_(through_jpeg(levels, _RELEASED_QUALITY) if jpeg else levels).div_(255)
     return result
+
+
+def _rows_at_once(pixels: Tensor) -> int:
+    room = _PIXELS_AT_ONCE
+    if pixels.is_cpu:
+        room = min(room, _PIXELS_PER_THREAD * torch.get_num_threads())
+    return min(max(room // pixels.shape[2:].numel(), 1), _ROWS_AT_ONCE)

@@ -14,24 +14,45 @@ _SLACK = 1e-3
 
 def truncate(pixels: Tensor) -> Tensor:
     """Clip the pixels, and round them down to a multiple of 1/255."""
-    return pixels.clamp(0, 1).mul_(255).add_(_SLACK).floor_().div_(255)
+    return _unrounded_levels(pixels).floor_().div_(255)
 
 
-def through_pillow(pixels: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
-    """Apply to each image a Pillow operation that keeps its size and mode."""
-    levels = pixels.mul(255).round_().clamp_(0, 255).cpu().numpy().astype(np.uint8)
-    mode = "L" if pixels.shape[1] == 1 else "RGB"
-    for row in levels:
-        image = change(Image.merge(mode, [Image.fromarray(channel) for channel in row]))
-        for index, channel in enumerate(image.split()):
-            row[index] = np.asarray(channel)
-    return torch.from_numpy(levels).to(pixels.device).to(pixels.dtype).div_(255)
+def levels_below(pixels: Tensor) -> Tensor:
+    """The bytes of `truncate`'s result."""
+    return _bytes(_unrounded_levels(pixels))
 
 
-def through_jpeg(pixels: Tensor, quality: int) -> Tensor:
-    def save_and_open(image: Image.Image) -> Image.Image:
+def nearest_levels(pixels: Tensor) -> Tensor:
+    return _bytes(pixels.mul(255).round_().clamp_(0, 255))
+
+
+def _unrounded_levels(pixels: Tensor) -> Tensor:
+    return pixels.mul(255).add_(_SLACK).clamp_(0, 255)
+
+
+def _bytes(levels: Tensor) -> Tensor:
+    if levels.is_cpu:  # NumPy's cast is several times as fast
+        return torch.from_numpy(levels.numpy().astype(np.uint8))
+    return levels.byte()
+
+
+def through_pillow(levels: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
+    """Apply to each image of bytes a Pillow operation that keeps its size and mode."""
+    size = levels.shape[3], levels.shape[2]
+    mode = "L" if levels.shape[1] == 1 else "RGB"
+    changed = bytearray()
+    for planes in levels.contiguous().cpu().numpy():
+        image = change(Image.merge(mode, [Image.frombuffer("L", size, plane) for plane in planes]))
+        for band in mode:
+            changed += image.tobytes("raw", band)
+    return torch.frombuffer(changed, dtype=torch.uint8).view(levels.shape).to(levels.device)
+
+
+def through_jpeg(levels: Tensor, quality: int) -> Tensor:
+    def save_and_decode(image: Image.Image) -> Image.Image:
         file = BytesIO()
         image.save(file, "JPEG", quality=quality)
-        return Image.open(file)
+        # The size and mode are known, so this spares `Image.open` parsing the header in Python.
+        return Image.frombytes(image.mode, image.size, file.getvalue(), "jpeg", image.mode, "")
 
-    return through_pillow(pixels, save_and_open)
+    return through_pillow(levels, save_and_decode)
