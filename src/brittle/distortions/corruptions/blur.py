@@ -1,5 +1,7 @@
 """Defocus, glass, motion, zoom and Gaussian blur."""
 
+from functools import lru_cache
+
 import numpy as np
 import scipy
 import torch
@@ -8,27 +10,34 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from brittle.distortions.corruptions.eight_bit import truncate
-from brittle.distortions.corruptions.filters import gaussian, streak, zoom
+from brittle.distortions.corruptions.filters import gaussian, streak, zooms
 from brittle.distortions.corruptions.randomness import Generators
 
 
 def defocus_blur(pixels: Tensor, severity: int, _: Generators) -> Tensor:
     radius, softness = ((3, 0.1), (4, 0.5), (6, 0.5), (8, 0.5), (10, 0.5))[severity - 1]
-    kernel = torch.from_numpy(_soft_disc(radius, softness)).to(pixels)
-    reach = len(kernel) // 2
+    reach = max(radius, 8)
     height, width = pixels.shape[2:]
     padded = _mirrored(pixels, reach)
-    size = [scipy.fft.next_fast_len(side, real=True) for side in padded.shape[2:]]
-    response = torch.fft.rfft2(kernel, size)
+    size = tuple(scipy.fft.next_fast_len(side, real=True) for side in padded.shape[2:])
+    response = _disc_response(radius, softness, reach, size, pixels.dtype).to(pixels.device)
     # Image by image, since a batched transform may round differently.
     spectra = (torch.fft.rfft2(image, size) * response for image in padded)
     wrapped = torch.stack([torch.fft.irfft2(spectrum, size) for spectrum in spectra])
     return wrapped.narrow(2, 2 * reach, height).narrow(3, 2 * reach, width)
 
 
-def _soft_disc(radius: int, softness: float) -> NDArray[np.float64]:
+@lru_cache(5)
+def _disc_response(
+    radius: int, softness: float, reach: int, size: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    kernel = torch.from_numpy(_soft_disc(radius, softness, reach)).to(dtype)
+    response: Tensor = torch.fft.rfft2(kernel, size)
+    return response
+
+
+def _soft_disc(radius: int, softness: float, reach: int) -> NDArray[np.float64]:
     """The defocus kernel. As in ImageNet-C, mirrored edges make the two widest sum to 1.01."""
-    reach = max(radius, 8)
     rows, columns = np.ogrid[-reach : reach + 1, -reach : reach + 1]
     disc = rows**2 + columns**2 <= radius**2
     smoothing = 1 if radius <= 8 else 2
@@ -50,29 +59,35 @@ def glass_blur(pixels: Tensor, severity: int, generators: Generators) -> Tensor:
     height, width = pixels.shape[2:]
     flat = truncate(gaussian(pixels, sigma)).flatten(2)
     for _ in range(sweeps):
-        offsets = np.stack([g.integers(-reach, reach, (2, height, width)) for g in generators])
-        sources = _sweep(torch.from_numpy(offsets).to(pixels.device), reach)
+        jumps = np.stack([_jumps(height, width, reach, g) for g in generators])
+        sources = _sweep(torch.from_numpy(jumps).to(pixels.device))
         flat = flat.gather(2, sources[:, None].expand_as(flat))
     return gaussian(flat.view_as(pixels), sigma)
 
 
-def _sweep(offsets: Tensor, reach: int) -> Tensor:
+def _jumps(
+    height: int, width: int, reach: int, generator: np.random.Generator
+) -> NDArray[np.int32]:
+    """The offset, in the flattened image, of the neighbour that each inner pixel copies."""
+    down, right = generator.integers(-reach, reach, (2, height, width), np.int32)
+    jumps: NDArray[np.int32] = down * width + right
+    for lines in (jumps, jumps.T):
+        lines[: reach + 1] = lines[max(len(lines) + 1 - reach, 0) :] = 0
+    return jumps.ravel()
+
+
+def _sweep(jumps: Tensor) -> Tensor:
     """Where each pixel's value comes from, after one sweep from the last pixel to the first.
 
-    Each inner pixel copies the neighbour at its offset (the released code meant to swap them).
+    Each inner pixel copies the neighbour at its jump (the released code meant to swap them).
     A later neighbour has been overwritten by then, so copies form chains. Following every link
     twice over halves all the chains at once, and a few rounds replace the loop over pixels.
     """
-    count, _, height, width = offsets.shape
-    inner = slice(None), slice(reach + 1, 1 - reach or None), slice(reach + 1, 1 - reach or None)
-    jumps = offsets.new_zeros(count, height, width)
-    jumps[inner] = (offsets[:, 0] * width + offsets[:, 1])[inner]
-    jumps = jumps.flatten(1)
-    own = torch.arange(height * width, device=offsets.device)
-    ends = own + jumps.clamp_min(0)
+    own = torch.arange(jumps.shape[1], dtype=jumps.dtype, device=jumps.device)
+    ends = (own + jumps.clamp_min(0)).long()
     while not torch.equal(further := ends.gather(1, ends), ends):
         ends = further
-    return (own + jumps).gather(1, ends)
+    return (own + jumps).gather(1, ends).long()
 
 
 def motion_blur(pixels: Tensor, severity: int, generators: Generators) -> Tensor:
@@ -83,9 +98,9 @@ def motion_blur(pixels: Tensor, severity: int, generators: Generators) -> Tensor
 def zoom_blur(pixels: Tensor, severity: int, _: Generators) -> Tensor:
     step, count = ((0.01, 12), (0.01, 16), (0.02, 11), (0.02, 13), (0.03, 11))[severity - 1]
     total = 2 * pixels  # the image, and its zoom by 1
-    for index in range(1, count):
-        total += zoom(pixels, 1 + index * step)
-    return total / (count + 1)
+    for layer in zooms(pixels, (1 + index * step for index in range(1, count))):
+        total += layer
+    return total.div_(count + 1)
 
 
 def gaussian_blur(pixels: Tensor, severity: int, _: Generators) -> Tensor:

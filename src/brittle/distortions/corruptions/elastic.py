@@ -1,5 +1,7 @@
 """The elastic transform: a random affine warp, then a smooth random displacement."""
 
+from functools import lru_cache
+
 import numpy as np
 import scipy
 import torch
@@ -28,12 +30,13 @@ def elastic_transform(pixels: Tensor, severity: int, generators: Generators) -> 
 
     maps = stack_like(pixels, (_affine_map(height, width, shift, g) for g in generators))
     per_x, per_y, origin = maps[..., None, None].unbind(1)
-    places = per_x * x + per_y * y + origin
-    warped = _sample(pixels, places[:, 0], places[:, 1], repeat_edge=False)
+    warped = _sample(pixels, (per_x * x + per_y * y).add_(origin), repeat_edge=False)
 
-    damping = np.outer(_damping(height, sigma), _damping(width, sigma)).astype(np.float32)
-    fields = gain * stack_like(pixels, (_smooth_noise(damping, g) for g in generators))
-    return _sample(warped, x + fields[:, 0], y + fields[:, 1], repeat_edge=True)
+    damping = _plane_damping(height, width, sigma)
+    places = stack_like(pixels, (_smooth_noise(damping, g) for g in generators)).mul_(gain)
+    places[:, 0] += x
+    places[:, 1] += y
+    return _sample(warped, places, repeat_edge=True)
 
 
 def _affine_map(
@@ -51,6 +54,11 @@ def _affine_map(
     return np.linalg.solve(np.column_stack([moved, np.ones(3)]), corners)
 
 
+@lru_cache(3)
+def _plane_damping(height: int, width: int, sigma: float) -> NDArray[np.float32]:
+    return np.outer(_damping(height, sigma), _damping(width, sigma)).astype(np.float32)
+
+
 def _damping(side: int, sigma: float) -> NDArray[np.float64]:
     """What a Gaussian blur, cut at 3σ and with reflected edges, leaves of each cosine wave."""
     reach = int(3 * sigma + 0.5)
@@ -65,15 +73,15 @@ def _smooth_noise(
 ) -> NDArray[np.float32]:
     """Two planes of blurred noise. The kernel has up to 1,025 taps, too many to apply directly."""
     noise = generator.uniform(-1, 1, (2, *damping.shape)).astype(np.float32)
-    return np.asarray(scipy.fft.idctn(scipy.fft.dctn(noise, axes=(1, 2)) * damping, axes=(1, 2)))
+    waves = scipy.fft.dctn(noise, axes=(1, 2), overwrite_x=True)
+    waves *= damping
+    return np.asarray(scipy.fft.idctn(waves, axes=(1, 2), overwrite_x=True))
 
 
-def _sample(pixels: Tensor, x: Tensor, y: Tensor, repeat_edge: bool) -> Tensor:
-    """Bilinear samples of the image, reflected beyond its edges as cba|abc or else as cb|abc."""
+def _sample(pixels: Tensor, places: Tensor, repeat_edge: bool) -> Tensor:
+    """Bilinear samples at N×2×H×W places, x first. Edges reflect as cba|abc or else as cb|abc."""
     height, width = pixels.shape[2:]
-    axes = [
-        (2 * place - (side - 1)) / (side if repeat_edge else max(side - 1, 1))
-        for place, side in ((x, width), (y, height))
-    ]
-    grid = torch.stack(axes, dim=-1)
+    sides = pixels.new_tensor([width, height]).view(2, 1, 1)
+    spans = sides if repeat_edge else (sides - 1).clamp_min(1)
+    grid = (2 * places).sub_(sides - 1).div_(spans).permute(0, 2, 3, 1)
     return F.grid_sample(pixels, grid, padding_mode="reflection", align_corners=not repeat_edge)

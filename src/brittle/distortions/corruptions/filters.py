@@ -1,17 +1,21 @@
 """Filters that several corruptions share.
 
-They add shifted copies rather than call a convolution, whose algorithm, and so whose rounding,
-may change with the batch size. Truncation and JPEG would grow that to several grey levels.
+They add weighted lines or shifted copies rather than call a convolution, whose algorithm, and so
+whose rounding, may change with the batch size. Truncation and JPEG would grow that to several
+grey levels.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+
+Taps = tuple[Tensor, Tensor]  # for each line of a result, the lines it mixes and their weights
 
 
 def bell(offsets: NDArray[np.integer], sigma: float) -> NDArray[np.float64]:
@@ -20,17 +24,21 @@ def bell(offsets: NDArray[np.integer], sigma: float) -> NDArray[np.float64]:
     return np.asarray(weights / weights.sum())
 
 
-def gaussian(pixels: Tensor, sigma: float) -> Tensor:
-    """Gaussian blur, cut at 4σ, with the edges replicated."""
+def gaussian(pixels: Tensor, sigma: float, wrap: bool = False) -> Tensor:
+    """Gaussian blur, cut at 4σ, with the edges replicated or else wrapped around."""
+    height, width = pixels.shape[2:]
+    rows = _mixed(_rows(pixels), _gaussian_taps(height, sigma, wrap))
+    columns = _mixed(_transposed(rows.view(-1, width)), _gaussian_taps(width, sigma, wrap))
+    return _images_like(pixels, _transposed(columns))
+
+
+@lru_cache(32)
+def _gaussian_taps(side: int, sigma: float, wrap: bool) -> Taps:
     reach = int(4 * sigma + 0.5)
-    weights = bell(np.arange(-reach, reach + 1), sigma).tolist()
-    blurred = F.pad(pixels, [reach] * 4, mode="replicate")
-    for axis in (2, 3):
-        padded, length = blurred, pixels.shape[axis]
-        blurred = padded.narrow(axis, 0, length) * weights[0]
-        for start, weight in enumerate(weights[1:], 1):
-            blurred.add_(padded.narrow(axis, start, length), alpha=weight)
-    return blurred
+    offsets = np.arange(-reach, reach + 1)
+    sources = np.arange(side)[:, None] + offsets
+    sources = sources % side if wrap else sources.clip(0, side - 1)
+    return torch.from_numpy(sources), torch.from_numpy(np.tile(bell(offsets, sigma), (side, 1)))
 
 
 def streak(pixels: Tensor, radius: int, sigma: float, degrees: Sequence[float]) -> Tensor:
@@ -48,21 +56,47 @@ def streak(pixels: Tensor, radius: int, sigma: float, degrees: Sequence[float]) 
     return blurred
 
 
-def zoom(pixels: Tensor, factor: float) -> Tensor:
-    """The middle of each image, enlarged bilinearly to fill it."""
-    size = pixels.shape[2:]
-    kept = [math.ceil(side / factor) for side in size]
-    enlarged = [round(side * factor) for side in kept]
-    # As separate planes, since torch's kernel for three channels is a third as fast on a CPU.
-    planes = _middle(pixels.reshape(-1, 1, *size), kept)
-    planes = F.interpolate(planes, enlarged, mode="bilinear", align_corners=True)
-    return _middle(planes, size).view_as(pixels)
+def zooms(pixels: Tensor, factors: Iterable[float]) -> Iterator[Tensor]:
+    """For each factor, the middle of each image, enlarged bilinearly to fill it."""
+    height, width = pixels.shape[2:]
+    columns = _transposed(_rows(pixels).view(-1, width))
+    for factor in factors:
+        rows = _transposed(_mixed(columns, _zoom_taps(width, factor))).view(height, -1)
+        yield _images_like(pixels, _mixed(rows, _zoom_taps(height, factor)))
 
 
-def _middle(pixels: Tensor, size: Sequence[int]) -> Tensor:
-    for axis, side in zip((2, 3), size, strict=True):
-        pixels = pixels.narrow(axis, (pixels.shape[axis] - side) // 2, side)
-    return pixels
+@lru_cache(128)
+def _zoom_taps(side: int, factor: float) -> Taps:
+    kept = math.ceil(side / factor)
+    enlarged = round(kept * factor)
+    shown = (enlarged - side) // 2 + np.arange(side, dtype=np.float32)
+    places = shown * np.float32((kept - 1) / max(enlarged - 1, 1))
+    share, before = np.modf(places)
+    # The later line comes first, so that the sum rounds as `F.interpolate`'s does.
+    sources = (side - kept) // 2 + np.minimum(before.astype(int)[:, None] + (1, 0), kept - 1)
+    return torch.from_numpy(sources), torch.from_numpy(np.column_stack([share, 1 - share]))
+
+
+def _rows(pixels: Tensor) -> Tensor:
+    """A matrix whose line y holds row y of every channel of every image."""
+    return pixels.permute(2, 0, 1, 3).contiguous().flatten(1)
+
+
+def _images_like(pixels: Tensor, rows: Tensor) -> Tensor:
+    count, channels, height, width = pixels.shape
+    return rows.view(height, count, channels, width).permute(1, 2, 0, 3)
+
+
+def _mixed(lines: Tensor, taps: Taps) -> Tensor:
+    """Weighted sums of a matrix's lines, in one pass however many lines a sum has."""
+    sources, weights = taps[0].to(lines.device), taps[1].to(lines)
+    return F.embedding_bag(sources, lines, mode="sum", per_sample_weights=weights)
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """`matrix.T.contiguous()`, by a channels-last kernel that is three times as fast on a CPU."""
+    channels = matrix.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(channels, len(matrix)).view(-1, len(matrix))
 
 
 def grey(pixels: Tensor) -> Tensor:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
-import scipy
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+
+from brittle.distortions.corruptions.filters import gaussian
 
 # The mean colour and the deviation of 224-pixel crops of the released set's five photographs.
 _PANES = (
@@ -49,7 +51,7 @@ def drawn_frost(height: int, width: int, generator: np.random.Generator) -> Tens
         + _GRAIN * generator.standard_normal((height, width), np.float32)
         + _PATCHES * _patches(height, width, generator)
     )
-    return (torch.tensor(colour).view(3, 1, 1) + deviation * torch.from_numpy(texture)).clamp(0, 1)
+    return (torch.tensor(colour).view(3, 1, 1) + deviation * torch.from_numpy(texture)).clamp_(0, 1)
 
 
 def _feathers(height: int, width: int, generator: np.random.Generator) -> NDArray[np.float32]:
@@ -73,14 +75,21 @@ def _feathers(height: int, width: int, generator: np.random.Generator) -> NDArra
     rows, columns = np.floor(points.imag).astype(int), np.floor(points.real).astype(int)
     shine = generator.uniform(0.2, 1, count).repeat(1 + _BARBS)[stroke]
     ink = np.bincount(rows % height * width + columns % width, shine, height * width)
-    canvas = ink.reshape(height, width).astype(np.float32)
-    return np.asarray(scipy.ndimage.gaussian_filter(canvas, 0.7, mode="wrap"))
+    canvas = torch.from_numpy(ink).float().view(1, 1, height, width)
+    return gaussian(canvas, 0.7, wrap=True)[0, 0].numpy()
 
 
 def _patches(height: int, width: int, generator: np.random.Generator) -> NDArray[np.float32]:
-    knots = [side // _PATCH_SIDE + 2 for side in (height, width)]
-    coarse = torch.from_numpy(generator.standard_normal((1, 1, *knots), np.float32))
-    return F.interpolate(coarse, (height, width), mode="bicubic")[0, 0].numpy()
+    down, across = (_bicubic(side // _PATCH_SIDE + 2, side) for side in (height, width))
+    coarse = generator.standard_normal((down.shape[1], across.shape[1]), np.float32)
+    return (down @ torch.from_numpy(coarse) @ across.T).numpy()
+
+
+@lru_cache(2)
+def _bicubic(knots: int, side: int) -> Tensor:
+    """The side × knots matrix that enlarges a line bicubically."""
+    identity = torch.eye(knots, dtype=torch.float32)
+    return F.interpolate(identity[None, None], (side, knots), mode="bicubic")[0, 0]
 
 
 def _standardised(layer: NDArray[np.float32]) -> NDArray[np.float32]:

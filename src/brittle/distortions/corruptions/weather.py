@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brittle.distortions.corruptions.eight_bit import truncate
-from brittle.distortions.corruptions.filters import colours_like, grey, streak, zoom
+from brittle.distortions.corruptions.filters import colours_like, grey, streak, zooms
 from brittle.distortions.corruptions.ice import drawn_frost, photographed_frost
 from brittle.distortions.corruptions.randomness import Generators, normal_like, uniform_like
 
@@ -21,7 +21,7 @@ def snow(pixels: Tensor, severity: int, generators: Generators) -> Tensor:
         (0.55, 4.5, 0.85, 12, 8, 0.65),
         (0.55, 2.5, 0.85, 12, 12, 0.55),
     )[severity - 1]
-    field = zoom(mean + 0.3 * normal_like(pixels[:, :1], generators), flake_size)
+    (field,) = zooms(mean + 0.3 * normal_like(pixels[:, :1], generators), [flake_size])
     flakes = truncate(field * (field >= threshold))
     falling = streak(flakes, radius, sigma, [g.uniform(-135, -45) for g in generators])
     whitened = pixels.maximum(1.5 * grey(pixels) + 0.5)
