@@ -120,6 +120,16 @@ def test_shot_noise_counts_photons(severity, white, level):
     assert shares == pytest.approx(stats.poisson.cdf(counts, white * level / 255), abs=0.005)
 
 
+@pytest.mark.parametrize(("severity", "white"), list(enumerate((60, 25, 12, 5, 3), 1)))
+def test_shot_noise_gives_each_draw_its_poisson_quantile(severity, white):
+    pixels = speckled(1, 3, 100, 100).mul(1.2).sub(0.1).clamp(0, 1)
+    draws = np.random.default_rng(SEED).random(pixels.shape, np.float32)
+    expected = stats.poisson.ppf(draws, white * pixels.double().numpy()).clip(0, white)
+    found = corrupt(pixels, "shot_noise", severity, torch.tensor([SEED]), jpeg=False)
+    # Rounding error can move a draw that lies on the step between two counts.
+    assert ((255 * found).round().numpy() != 255 * expected // white).sum() <= 2
+
+
 @pytest.mark.parametrize(("severity", "share"), list(enumerate((0.03, 0.06, 0.09, 0.17, 0.27), 1)))
 def test_impulse_noise_sets_single_channels_to_black_or_white(severity, share):
     found = ours(flat(128), "impulse_noise", severity)
