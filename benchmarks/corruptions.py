@@ -201,8 +201,8 @@ def speed(data: str) -> None:
     images = as_images(model_and_images(RESNET_18, data, 8)[1])
     pixels = as_pixels(images)
 
-    def ours(name: str, severity: int) -> None:
-        corrupt(pixels, name, severity, torch.arange(len(pixels)))
+    def ours(name: str, severity: int, jpeg: bool = True) -> None:
+        corrupt(pixels, name, severity, torch.arange(len(pixels)), jpeg=jpeg)
 
     def theirs(name: str, severity: int) -> None:
         for image in images:
@@ -215,15 +215,17 @@ def speed(data: str) -> None:
             make(name, severity)
         return 1000 * (time.process_time() - started) / len(images)
 
-    rounds = np.array(
-        [[(milliseconds(ours, n), milliseconds(theirs, n)) for n in STANDARD] for _ in range(3)]
-    )
+    makers = ours, theirs, partial(ours, jpeg=False)
+    rounds = np.array([[[milliseconds(m, n) for m in makers] for n in STANDARD] for _ in range(3)])
     times = dict(zip(STANDARD, rounds.mean(0), strict=True))
     times |= {f"all 75, round {index}": total for index, total in enumerate(rounds.sum(1), 1)}
     times["all 75, mean"] = rounds.sum(1).mean(0)
     print(f"CPU milliseconds an image for 5 severities, {len(images)} images; only ours has a JPEG")
-    for name, (mine, other) in times.items():
-        print(f"  {name:<18} brittle {mine:6.1f}   peer {other:7.1f}   {other / mine:.2f}×")
+    for name, (mine, other, bare) in times.items():
+        print(
+            f"  {name:<18} brittle {mine:6.1f}   peer {other:7.1f}   {other / mine:5.2f}×"
+            f"   without the JPEG {bare:6.1f}   {other / bare:5.2f}×"
+        )
 
 
 if __name__ == "__main__":
