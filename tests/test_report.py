@@ -1,6 +1,7 @@
 """The page, the tables and the notebook view."""
 
 import base64
+import copy
 import io
 import json
 import re
@@ -16,6 +17,22 @@ from PIL import Image
 from toys import exact_distances, headlines, labelled, linear, run
 
 DATA = labelled(linear(), 30)
+
+
+def test_a_change_to_the_records_reaches_no_later_reader():
+    results = run(linear(), DATA, "boundary", limit=3, settings={"boundary.steps": 2})
+    expected, changed = copy.deepcopy(results.records.to_dict("list")), results.records
+    changed.trace_distances.dropna().iloc[0][:] = -1
+    changed.loc[0, "queries"] = -1
+    changed.drop(columns="label", inplace=True)
+    np.testing.assert_equal(results.records.to_dict("list"), expected)
+
+
+def test_a_model_that_lacks_an_added_radius_is_told_which():
+    run({"a": linear(), "b": linear()}, DATA, "fgsm", eps="1/255", out="run")
+    words = "b: FGSM, L∞ is unfinished, and is left out at every radius until .* has met 2/255 too"
+    with pytest.warns(UserWarning, match=words):
+        run({"a": linear()}, DATA, "fgsm", eps="2/255", out="run")
 
 
 def test_the_page_leads_with_the_verdict_and_stands_alone():

@@ -66,12 +66,15 @@ class Analysis:
         self.all_attacks = [c for c in self.attacks + transfers if not c.about.is_control]
         self.worst_cases = worst_cases(clean, self.all_attacks)
         self.unions = unions(self.worst_cases)
+        self._convergence = {
+            c.about.key: convergence.by_effort(c, records) for c in self.attacks if c.about.adaptive
+        }
         self.norms = {result.about.norm for result in self.attacks + self.grids} - {""}
 
         self.groups = Groups(manifest, records.clean)
         self.members = {name: [name] for name in manifest.models}  # of each thing compared
         self.by_model, self.points = self, pd.DataFrame(columns=summary.COLUMNS)
-        self.summary = pd.DataFrame(self._rows(records), columns=summary.COLUMNS)
+        self.summary = pd.DataFrame(self._rows(), columns=summary.COLUMNS)
         self.notes = sorted(self._notes(), key=lambda note: (not note.check, not note.caution))
         self.warnings = trust.warnings_by_model(self.notes)
         self.masked = trust.masked(self.notes, self.worst_cases, self.attacks)
@@ -154,14 +157,15 @@ class Analysis:
     def tests(self, result: Result, metric: str) -> pd.DataFrame:
         return rows_of(self.paired_tests[self.paired_tests.metric == metric], result.about)
 
-    def _rows(self, records: Records) -> Iterator[summary.Row]:
+    def _rows(self) -> Iterator[summary.Row]:
+        records = self.records
         for curve in self.curves:
             yield from summary.curve_rows(curve, self.clean)
             yield from summary.png_rows(curve, records)
             if curve.about.counted:
                 yield from query_rows(curve, self.clean, records)
             if curve.about.adaptive:
-                yield from convergence.effort_rows(curve, records)
+                yield from self._convergence[curve.about.key].rows
             if curve.about.kind == "classwise":
                 yield from class_rows(curve, self.classes)
         for grid in self.grids:
@@ -193,8 +197,8 @@ class Analysis:
             yield from convergence.weak_attacks(worst, self.all_attacks)
             if worst.about.norm not in self.manifest.auto_eps:
                 texts += convergence.uninformative_radii(worst, self.clean)
-        for curve in (curve for curve in self.attacks if curve.about.adaptive):
-            yield from convergence.still_falling(curve, self.records)
+        for found in self._convergence.values():
+            yield from found.notes
         yield from (Note(text=text) for text in texts)
         yield from notes.class_notes(self.summary)
         yield from self.manifest.data.notes
@@ -205,4 +209,4 @@ class Analysis:
             if model.preprocessing_cost:
                 yield Note(text=model.preprocessing_cost, model=name)
             yield from trust.record_warnings(name, faults, self.attacks, self.worst_cases)
-            yield from notes.model_notes(name, self.manifest, done, faults)
+            yield from notes.model_notes(name, self.manifest, done, self.records)

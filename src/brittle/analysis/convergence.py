@@ -1,6 +1,7 @@
 """Whether more work would lower an accuracy: its curve against passes, and what to warn of."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,14 @@ FALLING = 0.005  # of the images, lost in the last doubling of the effort
 UNTOUCHED = 0.02  # of the images that are right when clean
 
 
-def at_effort(
+class Convergence(NamedTuple):
+    """What an adaptive cascade's lower efforts would have found."""
+
+    rows: list[Row]
+    notes: list[Note]
+
+
+def _at_effort(
     right: pd.DataFrame, rows: pd.DataFrame, effort: float
 ) -> tuple[pd.DataFrame, pd.Series]:
     """Which images a lower effort would have left right at each radius, and each one's passes.
@@ -45,31 +53,35 @@ def at_effort(
     return right.mask(spared, 1.0), pd.Series(passes, dtype=float)
 
 
-def effort_rows(curve: Curve, records: Records) -> Iterator[Row]:
-    efforts = [part * curve.about.settings["effort"] for part in EFFORTS]
+def by_effort(curve: Curve, records: Records) -> Convergence:
+    found, effort = Convergence([], []), curve.about.settings["effort"]
     # A random model's searches never stop early, so they leave no trace to read.
     for model in (model for model, scores in curve.models.items() if scores.selection is None):
-        rows = records.of(curve.about, model)
-        for name, effort in ((BEFORE, -1), *((f"{effort:g}", effort) for effort in efforts)):
-            right, passes = at_effort(curve.models[model].right, rows, effort)
-            accuracy = share("accuracy_by_effort", right.mean(axis=1, skipna=False))
-            low, high = mean_interval(passes.to_numpy())
-            spent = Value("passes_by_effort", passes.mean(), low, high, len(passes))
-            yield from (row(curve.about, model, each, condition=name) for each in (accuracy, spent))
+        rows, final = records.of(curve.about, model), curve.models[model].right
+        for lower in (-1, *(part * effort for part in EFFORTS)):
+            right, passes = _at_effort(final, rows, lower)
+            name = BEFORE if lower < 0 else f"{lower:g}"
+            for value in _effort_values(right, passes):
+                found.rows.append(row(curve.about, model, value, condition=name))
+            if lower == effort / 2:
+                found.notes.extend(_still_falling(curve, model, right))
+    return found
 
 
-def still_falling(curve: Curve, records: Records) -> Iterator[Note]:
-    effort = curve.about.settings["effort"]
-    for model, scores in curve.models.items():
-        at_half, _ = at_effort(scores.right, records.of(curve.about, model), effort / 2)
-        lost = (at_half - scores.right).sum()
-        if lost.max() > max(1, FALLING * len(scores.right)):
-            text = (
-                f"Its accuracy at {format_radius(lost.idxmax(), curve.about.norm)} is still "
-                f"falling: {lost.max():.0f} images were broken only in the last doubling of the "
-                f"effort. --set strong.effort={4 * effort:g} goes on from here."
-            )
-            yield Note(text=text, model=model, caution="still_falling")
+def _effort_values(right: pd.DataFrame, passes: pd.Series) -> Iterator[Value]:
+    yield share("accuracy_by_effort", right.mean(axis=1, skipna=False))
+    yield Value("passes_by_effort", passes.mean(), *mean_interval(passes.to_numpy()), len(passes))
+
+
+def _still_falling(curve: Curve, model: str, at_half_effort: pd.DataFrame) -> Iterator[Note]:
+    lost = (at_half_effort - curve.models[model].right).sum()
+    if lost.max() > max(1, FALLING * len(at_half_effort)):
+        text = (
+            f"Its accuracy at {format_radius(lost.idxmax(), curve.about.norm)} is still "
+            f"falling: {lost.max():.0f} images were broken only in the last doubling of the "
+            f"effort. --set strong.effort={4 * curve.about.settings['effort']:g} goes on from here."
+        )
+        yield Note(text=text, model=model, caution="still_falling")
 
 
 def weak_attacks(worst: Curve, attacks: Sequence[Curve]) -> Iterator[Note]:

@@ -7,9 +7,11 @@ import pandas as pd
 
 from brittle.analysis.curves import Curve
 from brittle.analysis.grids import OVERALL, Grid, family
+from brittle.analysis.records import Records
 from brittle.core.errors import some_of
+from brittle.core.radii import format_radius
 from brittle.core.records import RELEASED, Status
-from brittle.store.manifest import Manifest, Note
+from brittle.store.manifest import Manifest, MeasurementEntry, Note
 
 FEW_IMAGES = 30
 FEW_IN_A_CLASS = 20
@@ -101,18 +103,21 @@ def grid_notes(grid: Grid, manifest: Manifest, summary: pd.DataFrame) -> Iterato
 
 
 def model_notes(
-    name: str, manifest: Manifest, done: Mapping[str, Mapping[str, int]], faults: pd.DataFrame
+    name: str, manifest: Manifest, done: Mapping[str, Mapping[str, int]], records: Records
 ) -> Iterator[Note]:
     """Note the results that a model lacks. `done` counts its finished images in each study."""
-    missed = []
+    missed, faults = [], records.faults
     for key, entry in manifest.measurements.items():
         asked, count = entry.images.get(name, 0), done.get(key, {}).get(name, 0)
         if not asked and entry.kind != "spectrum":
             missed.append(entry.heading)
         elif count < asked:
+            state = f"is scored on {count} of {asked} images"
+            if not count and (radii := _lacking_radii(entry, records.of(entry, name))):
+                state = f"is left out at every radius until this model has met {some_of(radii)} too"
             text = (
-                f"{entry.heading} is unfinished, and is scored on {count} of {asked} images. "
-                "Run its command again, with all the models and the largest --limit, to finish it."
+                f"{entry.heading} is unfinished, and {state}. Run its command again, with all the "
+                "models and the largest --limit, to finish it."
             )
             yield Note(text=text, model=name, gap="unfinished")
     if missed:
@@ -125,6 +130,12 @@ def model_notes(
             "Those results count as neither robust nor fooled, and are left out of n."
         )
         yield Note(text=text, model=name, gap="invalid")
+
+
+def _lacking_radii(entry: MeasurementEntry, rows: pd.DataFrame) -> list[str]:
+    """The radii that were added to a study after a model had met it."""
+    lacking = set(entry.epsilons) - set(rows.eps) if len(rows) else set()
+    return [format_radius(radius, entry.norm) for radius in sorted(lacking)]
 
 
 def random_models(manifest: Manifest) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from brittle.store.manifest import Manifest
 from brittle.store.run import RECORDS, RunStore
 
 CLEAN_COLUMNS = ["model", "image", "label", "prediction"]
+LIST_COLUMNS = [field.name for field in RECORDS if pa.types.is_list(field.type)]
 FAULT_COLUMNS = ["study", "model", "image", "status", "zero_gradient"]
 
 
@@ -61,6 +63,14 @@ class Records:
             yield self._joined([name])
 
     def whole(self) -> pd.DataFrame:
+        """Every record, in a new frame that the caller may change."""
+        rows = self._whole.copy()
+        for column in LIST_COLUMNS:  # a frame's copy shares the arrays in its cells
+            rows[column] = rows[column].map(np.copy, na_action="ignore")
+        return rows
+
+    @cached_property
+    def _whole(self) -> pd.DataFrame:
         studies = list(dict.fromkeys(e.study for e in self._manifest.measurements.values()))
         table = self._store.records().to_pandas()
         return self._sorted(table, study=studies, norm=None, model=list(self._manifest.models))
