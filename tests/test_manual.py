@@ -43,7 +43,7 @@ def workshop(monkeypatch, few_rounds):
         network.fc.reset_parameters()
         save_file(network.state_dict(), f"{name}.safetensors")
 
-    def from_hub(source, normalised):
+    def from_hub(source, normalised, backbone):
         classes = NAMES if "checkpoints" in source else (*NAMES, *synsets()[:3])
         doubled = Wrapped(colour_model(), lambda net, x: net(x).repeat(1, len(classes) // 3))
         return Checkpoint(doubled, source, classes=classes)

@@ -1,5 +1,7 @@
 """The packaged CNNs, ViTs and Mixers, and the commands that run on them."""
 
+import gzip
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +36,18 @@ def test_the_families_are_alike_in_size_and_accuracy():
     table = np.array([list(accuracies(family, slice(None))) for family in train.NETWORKS])
     assert table.shape == (3, 5)
     assert table.min() > 0.87 and np.ptp(table.mean(axis=1)) < 0.02
+
+
+def test_the_recipe_reads_idx_files():
+    levels = np.random.default_rng(0).integers(0, 256, (2, 28, 28), np.uint8)
+    for name, content in (
+        ("images-idx3", struct.pack(">4I", 0x803, 2, 28, 28) + levels.tobytes()),
+        ("labels-idx1", struct.pack(">2I", 0x801, 2) + bytes([7, 3])),
+    ):
+        Path(f"t10k-{name}-ubyte.gz").write_bytes(gzip.compress(content))
+    images, labels = train.read_idx(Path(), "t10k")
+    assert torch.equal(images, torch.tensor(levels[:, None])) and images.dtype == torch.uint8
+    assert (labels.tolist(), labels.dtype) == ([7, 3], torch.int64)
 
 
 def test_the_recipe_learns(monkeypatch):

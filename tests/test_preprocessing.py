@@ -97,10 +97,10 @@ def timm_folder(name, images=None, **config):
     return net(inputs).argmax(1).tolist()
 
 
-def as_files(images, labels, folder="val"):
+def as_files(images, labels):
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):
-        Path(folder, str(label)).mkdir(parents=True, exist_ok=True)
-        image.save(f"{folder}/{label}/{index}.png")
+        Path("val", str(label)).mkdir(parents=True, exist_ok=True)
+        image.save(f"val/{label}/{index}.png")
 
 
 def test_a_model_alone_has_its_librarys_accuracy_and_one_that_shares_is_told_the_cost():

@@ -24,7 +24,7 @@ def test_a_change_to_the_records_reaches_no_later_reader():
     expected, changed = copy.deepcopy(results.records.to_dict("list")), results.records
     changed.trace_distances.dropna().iloc[0][:] = -1
     changed.loc[0, "queries"] = -1
-    changed.drop(columns="label", inplace=True)
+    del changed["label"]
     np.testing.assert_equal(results.records.to_dict("list"), expected)
 
 

@@ -61,6 +61,11 @@ def rows_of(table: pd.DataFrame, about: Description) -> pd.DataFrame:
     return table[(table.study == about.study) & (table.norm == about.norm)]
 
 
+def overall(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of a summary, or of its tests, that are under no single condition."""
+    return table[table.condition == ""]
+
+
 def scored(rows: pd.DataFrame) -> pd.DataFrame:
     """The records with `correct` as a number, which for a random model is a share of the draws."""
     return rows.assign(correct=rows.expected_accuracy.fillna(rows.correct.astype(float)))

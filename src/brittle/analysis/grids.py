@@ -43,8 +43,6 @@ GRID_TYPES = {
         "Fourier noise", "Mean accuracy over the frequencies of the map.", tests_each_cell=False
     ),
 }
-
-
 SAVED = " (saved)"
 
 

@@ -31,7 +31,11 @@ def shortfall(test: Difference, tests: int = 1, counts: str = "images") -> str:
     return f"about {more(test.n, 1, 0)} more images and {more(test.seeds, 1, 0)} more seeds a group"
 
 
+def rounded_up(count: float) -> int:
+    """The count as a whole number with two significant figures."""
+    step: int = 10 ** max(0, len(str(int(count))) - 2)
+    return step * math.ceil(count / step)
+
+
 def _rounded(count: float) -> str:
-    """Round up, to two figures."""
-    step = 10 ** max(0, len(str(int(count))) - 2)
-    return f"{max(2, step * math.ceil(count / step)):,}"
+    return f"{max(2, rounded_up(count)):,}"

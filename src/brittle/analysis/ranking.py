@@ -6,11 +6,9 @@ from functools import partial
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
-import pandas as pd
-
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.comparisons import difference_in
-from brittle.analysis.curves import Curve
+from brittle.analysis.curves import Curve, overall
 from brittle.analysis.grids import OVERALL, Grid
 from brittle.analysis.power import shortfall
 from brittle.analysis.statistics import ALPHA
@@ -64,7 +62,7 @@ def _rankings(analysis: Analysis) -> list[Ranking]:
         Contest(analysis, result, metric)
         for result in analysis.worst_cases + analysis.unions + analysis.grids
         for metric in _metrics(analysis, result)
-        if len(_overall(analysis.values(result, metric.name)))
+        if len(overall(analysis.values(result, metric.name)))
     ]
     if not found and analysis.has_clean and analysis.clean.models:
         found = [_on_clean(analysis)]
@@ -73,10 +71,6 @@ def _rankings(analysis: Analysis) -> list[Ranking]:
 
 def _on_clean(analysis: Analysis) -> "Contest":
     return Contest(analysis, analysis.clean, *_metrics(analysis, analysis.clean))
-
-
-def _overall(table: pd.DataFrame) -> pd.DataFrame:
-    return table[table.condition == ""]
 
 
 def _metrics(analysis: Analysis, result: Curve | Grid) -> Iterator[RankingMetric]:
@@ -117,13 +111,13 @@ class Contest:
 
     def __init__(self, analysis: Analysis, result: Curve | Grid, metric: RankingMetric) -> None:
         self.analysis, self.result, self.metric = analysis, result, metric
-        values = _overall(analysis.values(result, metric.name))
+        values = overall(analysis.values(result, metric.name))
         self.values = values.sort_values("value", kind="stable", na_position="first")
         self.names: list[str] = list(self.values.model)  # weakest first
         self.noun = analysis.noun
         self.warnings = analysis.warnings_on(result)
         self.masked = analysis.masked if result.about.attacked else frozenset()
-        rows = _overall(analysis.tests(result, metric.name)).itertuples()
+        rows = overall(analysis.tests(result, metric.name)).itertuples()
         self.tests = {frozenset((test.model_a, test.model_b)): test for test in rows}
 
     def beats(self, winner: str, loser: str) -> bool:

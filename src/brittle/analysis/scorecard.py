@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import stats
 
 from brittle.analysis.analyse import Analysis
-from brittle.analysis.curves import Curve
+from brittle.analysis.curves import Curve, overall
 from brittle.analysis.grids import Grid
 from brittle.analysis.groups import deviation_in
 from brittle.analysis.statistics import ALPHA, median_interval, wilson
@@ -83,7 +83,7 @@ def best_first(view: Analysis) -> list[str]:
     results: list[Curve | Grid] = [*view.worst_cases, *view.grids, view.clean]
     result = results[0]
     rows = view.values(result, "accuracy" if result is view.clean else "mean_accuracy")
-    value = rows[rows.condition == ""].set_index("model").value.dropna()
+    value = overall(rows).set_index("model").value.dropna()
     last = view.masked | _met_less(result) if result.about.norm else ()
     return sorted(view.members, key=lambda name: (name in last, -value.get(name, -1)))
 
@@ -125,12 +125,11 @@ def entries(
 ) -> dict[str, Entry]:
     """Each row's value of a metric, marked if it is the best by the test, or distrusted."""
 
-    def overall(table: pd.DataFrame) -> pd.DataFrame:
-        table = table[table.condition == ""]
-        return table if radius is None else table[table.eps == radius]
+    def here(table: pd.DataFrame) -> pd.DataFrame:
+        return overall(table if radius is None else table[table.eps == radius])
 
-    values = overall(view.values(result, metric)).dropna(subset="value")
-    wins = overall(view.tests(result, metric))
+    values = here(view.values(result, metric)).dropna(subset="value")
+    wins = here(view.tests(result, metric))
     distrusted = view.warnings_on(result).keys() | _met_less(result)
     rivals = set(values.model) - (view.masked if result.about.attacked else set())
 

@@ -58,10 +58,7 @@ def _options(_: Annotated[bool, VERSION] = False) -> None: ...
 
 @app.command()
 @flags.shared
-def compare(
-    dry_run: Annotated[bool, flags.switch("--dry-run", "Show the work and its time.")] = False,
-    **given: Any,
-) -> None:
+def compare(dry_run: flags.DryRun = False, **given: Any) -> None:
     """Attack the models on the same images, and write a report. Run it again to resume.
 
     By default: a ViT and a ResNet, five sample photographs, and FGSM and quick PGD. With --data,
@@ -97,7 +94,7 @@ def demo(
 def paper(
     imagenet: Annotated[Path | None, flags.option("DIR", "ImageNet's validation set.")] = None,
     imagenet_c: Annotated[Path | None, flags.option("DIR", "The released ImageNet-C.")] = None,
-    dry_run: Annotated[bool, flags.switch("--dry-run", "Show the work and its time.")] = False,
+    dry_run: flags.DryRun = False,
     one_recipe: Annotated[bool, flags.switch("--one-recipe", ONE_RECIPE)] = False,
     **given: Any,
 ) -> None:

@@ -32,7 +32,7 @@ def check(
         option("NAME", "clean, worst_case or corruptions. Default: worst_case; --max-drop, all."),
     ] = None,
     eps: Annotated[str | None, option("RADII", "Default: every radius of the run.")] = None,
-    norm: Annotated[str | None, option("linf|l2", "Default: both, or linf with --eps.")] = None,
+    norm: Annotated[str | None, option("NORM", "Default: every norm, or linf with --eps.")] = None,
     corruption: Annotated[str | None, option("NAME", "Check this one, such as fog.")] = None,
     class_name: Annotated[
         str | None, option("NAME", "Only this class's images.", "--class")

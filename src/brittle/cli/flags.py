@@ -18,6 +18,7 @@ def switch(name: str, text: str) -> Any:
 
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+DryRun = Annotated[bool, switch("--dry-run", "Show the work and its time.")]
 MODELS = (
     "A Hugging Face id or folder, torchvision/NAME, an alias from `brittle list`, FILE.py:FUNCTION "
     "or FILE.onnx. NAME=MODEL sets the name shown."

@@ -17,9 +17,9 @@ Table = dict[str, Any]
 WILDCARDS = set("*?[")
 NETWORK_KEYS = {"model", "architecture"}
 PLACEHOLDER = re.compile(r"\{\w*\}")  # where a prompt takes the class's name
-# The default folder is named by a dump of the options, so later ones appear there only when set.
-LATER_KEYS = {"weights_key", "output", "head", "prompts", "layout", "transform_input"}
-LATER_KEYS |= {"draws", "surrogate"}
+# The default folder is named by a dump of the options, which these join only when they are set.
+DUMPED_IF_SET = {"weights_key", "output", "head", "prompts", "layout", "transform_input"}
+DUMPED_IF_SET |= {"draws", "surrogate"}
 
 
 def _as_list(value: Any) -> Any:
@@ -67,8 +67,8 @@ class ModelSpec(Options):
     surrogate: Any = None
 
     @model_serializer(mode="wrap")
-    def _without_unset_later_keys(self, dump: Any) -> Any:
-        return {k: v for k, v in dump(self).items() if v is not None or k not in LATER_KEYS}
+    def _without_unset_keys(self, dump: Any) -> Any:
+        return {k: v for k, v in dump(self).items() if v is not None or k not in DUMPED_IF_SET}
 
 
 def model_specs(models: Any, tables: dict[str, Table], defaults: Table) -> dict[str, ModelSpec]:

@@ -17,7 +17,8 @@ from brittle.core.naming import is_dataset_id
 from brittle.core.radii import Norm
 from brittle.core.resizing import Size
 
-DEMO_MODELS = ("google/vit-base-patch16-224", "timm/resnet50.a1_in1k")
+DEFAULT_MODELS = ("google/vit-base-patch16-224", "timm/resnet50.a1_in1k")
+PATH_KEYS = {"data", "out", "weights", "head", "model", "surrogate", "saved", "frost"}
 
 
 class Settings(Options):
@@ -80,7 +81,7 @@ def gather_settings(
     models: Any = None,
     config: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
-    default_models: Any = DEMO_MODELS,
+    default_models: Any = DEFAULT_MODELS,
     **arguments: Any,
 ) -> Settings:
     """Arguments that are not None win over the file. `overrides` has keys like 'pgd.steps'."""
@@ -149,24 +150,13 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
         if not isinstance(value, str) or not value:
             return value
         path = folder / Path(value).expanduser()
-        if key == "surrogate":
-            return anchored("model", value)
-        if key == "model":
+        if key in ("model", "surrogate"):
             is_name = not (".py:" in value or value.endswith(".onnx") or path.exists())
         else:
             is_name = key == "data" and (value == "neurips2017" or is_dataset_id(value, folder))
         return value if is_name else str(path)
 
-    for key in table.keys() & {
-        "data",
-        "out",
-        "weights",
-        "head",
-        "model",
-        "surrogate",
-        "saved",
-        "frost",
-    }:
+    for key in table.keys() & PATH_KEYS:
         if key == "weights" and isinstance(table[key], list):
             table[key] = [anchored(key, each) for each in table[key]]
         elif key == "surrogate" and isinstance(table[key], dict):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from brittle.core.errors import BrittleError, some_of
 from brittle.data.choices import split_of
-from brittle.data.folders import IMAGE_SUFFIXES, is_hidden
+from brittle.data.folders import is_hidden, is_image
 
 PROBES = 20  # rows that are looked for in each folder
 
@@ -19,12 +19,12 @@ def find_images(sheet: Path, ids: Sequence[str], split: str | None) -> list[Path
     def by_stem(folder: Path) -> dict[str, list[Path]]:
         files = defaultdict(list)
         for file in folder.glob("*"):
-            if file.suffix.lower() in IMAGE_SUFFIXES:
+            if is_image(file):
                 files[file.stem].append(file)
         return files
 
     def find(path: Path) -> Path:
-        if path.suffix.lower() in IMAGE_SUFFIXES or path.is_file():
+        if is_image(path) or path.is_file():
             return path
         if len(files := by_stem(path.parent).get(path.name, [path])) > 1:
             names = " or ".join(sorted(file.name for file in files))

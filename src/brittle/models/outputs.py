@@ -19,17 +19,14 @@ def parts_of(output: Any) -> dict[int | str, Any]:
     return {"logits": output.logits} if hasattr(output, "logits") else {}
 
 
-def logits_in(output: Any, key: int | str | None = None) -> Any:
+def logits_in(output: Any, key: int | str | None) -> Any:
     parts = parts_of(output)
     if key is None:
-        return next(iter(parts.values())) if len(parts) == 1 else _usual(parts, output)
+        usual = parts.get("logits", parts.get(0, output))
+        return next(iter(parts.values())) if len(parts) == 1 else usual
     if key not in parts:
         raise BrittleError(f"Its 'output' is {key!r}, but it returns {describe(output)}.")
     return parts[key]
-
-
-def _usual(parts: dict[int | str, Any], output: Any) -> Any:
-    return parts.get("logits", parts.get(0, output))
 
 
 def describe(output: Any) -> str:

@@ -27,9 +27,9 @@ class Misfit(Exception):
 def load_weights(
     network: nn.Module,
     path: Path,
-    key: str | None = None,
+    key: str | None,
+    removed: tuple[str, ...],
     shaped_for: Callable[[State], nn.Module] | None = None,
-    removed: tuple[str, ...] = (),
 ) -> tuple[nn.Module, list[str]]:
     """Return the network, or the variant of it that the tensors call for, loaded, with notes."""
     file, shaped_for = read_weights(path), shaped_for or (lambda _: network)

@@ -60,5 +60,5 @@ def gather_evidence(folder: Path, record: PaperRecord) -> Evidence:
         store = RunStore(DiskFiles(path), str(path))
         return analyse(store) if store.files.has("run.json") else None
 
-    runs = (run(folder / name) for name in ("", IMAGENET, IMAGENET_C))
-    return Evidence(record, next(runs), next(runs), next(runs), read_toy(folder / TOY))
+    main, imagenet, imagenet_c = (run(folder / name) for name in ("", IMAGENET, IMAGENET_C))
+    return Evidence(record, main, imagenet, imagenet_c, read_toy(folder / TOY))

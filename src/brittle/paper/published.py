@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from brittle.analysis.analyse import Analysis
+from brittle.analysis.grids import family
 from brittle.core.aliases import ALIASES
 from brittle.core.radii import parse_radii
 from brittle.distortions.alexnet import STANDARD
@@ -138,6 +139,6 @@ def _other_images(run: Analysis, main: bool) -> Iterator[str]:
     if run.has_clean and data.crop != (crop := 1 if main else 0.875):
         yield f"the crop is {data.crop:g}, not {crop:g}"
     if not run.has_clean:
-        ran = {c.condition for g in run.grids if g.about.study == "corruptions" for c in g.cells}
-        if (standard := sum(c.partition("/")[0] in STANDARD for c in ran)) < 75:
+        ran = {cell for g in run.grids if g.about.study == "corruptions" for cell in g.cells}
+        if (standard := sum(family(cell) in STANDARD for cell in ran)) < 75:
             yield f"{standard} of ImageNet-C's 75 conditions ran"

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.grids import Grid, family
-from brittle.report.figures import run_styles
+from brittle.report.figures import GRID, run_styles
 from brittle.report.formats import Handles, Section, Table
 from brittle.report.tables import by_condition, lookup, number, percent
 
@@ -65,5 +65,5 @@ def _dots(
     axes.set_yticks(range(len(names)), [name.replace("_", " ") for name in names])
     label = f"{analysis.accuracy.capitalize()}{over} (%)"
     axes.set(xlabel=label, xlim=(0, 100), ylim=(len(names) - 0.5, -0.5))
-    axes.grid(axis="x", color="#e5e5e5")
+    axes.grid(axis="x", color=GRID)
     return handles

@@ -25,6 +25,7 @@ COLOURS = (
     "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333",
     "#882255", "#999933", "#332288", "#999999", "#117733",
 )  # fmt: skip
+GRID = "#e5e5e5"
 MARKERS = "os^DvPX<>p*"
 MOST_BANDS = 8  # lines; more shaded intervals than this hide each other
 ENDS = 3  # the lines that keep their colour at each end, when there are more than colours
@@ -123,7 +124,7 @@ def percent_axes(axes: Axes, xlabel: str, measured: str) -> None:
         ylim=(-3, 103),
         axisbelow=True,
     )
-    axes.grid(axis="y", color="#e5e5e5")
+    axes.grid(axis="y", color=GRID)
 
 
 def _radius_axes(axes: Axes, analysis: Analysis, norm: str) -> float:
@@ -210,7 +211,7 @@ def against_passes(analysis: Analysis, curve: Curve, axes: Axes) -> Handles:
     label = f"{analysis.accuracy.capitalize()}{over} (%)"
     axes.set(xlabel="Passes an image, as the effort rises", ylabel=label)
     axes.set_title("A curve that ends flat has converged", fontsize="medium")
-    axes.grid(axis="y", color="#e5e5e5")
+    axes.grid(axis="y", color=GRID)
     accuracy, passes = (
         analysis.values(curve, f"{name}_by_effort") for name in ("accuracy", "passes")
     )

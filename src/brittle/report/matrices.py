@@ -17,8 +17,11 @@ from brittle.report.formats import Section, Table
 from brittle.report.tables import lookup, percent
 
 MOST_WRITTEN = 10  # targets; a larger map has no room for its values
-MEANINGS = {"error": "error in % of all images", "fooled": "% fooled, of those right when clean"}
-MEANINGS["hit_rate"] = "% that reached the target"
+MEANINGS = {
+    "error": "error in % of all images",
+    "fooled": "% fooled, of those right when clean",
+    "hit_rate": "% that reached the target",
+}
 
 
 def matrix_section(analysis: Analysis, grid: Grid) -> Section:

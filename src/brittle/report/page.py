@@ -32,7 +32,6 @@ def write_report(analysis: Analysis, store: RunStore) -> None:
 
 
 def write_values(analysis: Analysis, store: RunStore) -> None:
-    card = scorecard_table(analysis)
     texts = {
         "summary.csv": formats.csv(analysis.summary),
         "comparisons.csv": formats.csv(analysis.comparisons),
@@ -40,7 +39,7 @@ def write_values(analysis: Analysis, store: RunStore) -> None:
         "scorecard.csv": formats.csv(scorecard(analysis).frame()),
         "methods.txt": f"{methods(analysis)}\n",
         "references.bib": references(analysis),
-        "tables/scorecard.md": formats.markdown(card),
+        "tables/scorecard.md": formats.markdown(scorecard_table(analysis)),
         "tables/results.tex": results_table(analysis),
     }
     for name, text in texts.items():

@@ -14,7 +14,7 @@ from brittle.core.radii import NORMS, format_radius
 from brittle.core.records import RELEASED, Description
 from brittle.report.formats import BLANK, booktabs, latex_row, latex_text
 
-# The keys in references.bib, by study, by attack, and by kind of data.
+# The keys in references.bib, by study, by setting, and by kind of data.
 CITED = {
     "fgsm": "goodfellow2015explaining",
     "pgd": "madry2018towards",
@@ -63,14 +63,14 @@ def references(analysis: Analysis) -> str:
         cited.append(CITED_OPTIONS["draws"])
     keys = " ".join([*cited, CITED_DATA.get(analysis.manifest.data.kind, "")]).split()
     known = files(__package__).joinpath("references.bib").read_text(encoding="utf-8")
-    entries = {key: f"{entry}\n" for entry, key in re.findall(r"(?ms)^(@\w+{(\w+),.*?^})", known)}
-    return "\n".join(entries[key] for key in dict.fromkeys(keys))
+    by_key = {key: f"{entry}\n" for entry, key in re.findall(r"(?ms)^(@\w+{(\w+),.*?^})", known)}
+    return "\n".join(by_key[key] for key in dict.fromkeys(keys))
 
 
 def _cited(about: Description) -> str:
-    keys = [CITED.get(about.study, ""), *(CITED_OPTIONS.get(key, "") for key in about.settings)]
     if about.study == "strong" and about.norm in ("l1", "l0"):
         return f"{CITED['pgd']} {SPARSE_RS}"
+    keys = [CITED.get(about.study, ""), *(CITED_OPTIONS.get(key, "") for key in about.settings)]
     return " ".join(keys)
 
 

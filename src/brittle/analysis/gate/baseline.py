@@ -149,7 +149,7 @@ def _only_one_has_strong(points: Sequence[Point], run: Run, old: Run) -> bool:
 
 
 def _without_strong(run: Run) -> Run:
-    """The run's attacks and worst cases as a default run had them before `strong` joined it."""
+    """The run with its worst cases taken over every attack but `strong`."""
     reduced = copy(run.analysis)
     reduced.all_attacks = [curve for curve in reduced.all_attacks if not curve.about.adaptive]
     reduced.worst_cases = worst_cases(reduced.clean, reduced.all_attacks)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, stats
 
-from brittle.analysis.power import POWER
+from brittle.analysis.power import POWER, rounded_up
 from brittle.analysis.statistics import Z
 
 Values = NDArray[np.float64]
@@ -51,6 +51,4 @@ def _multiplier(changes: Values, tested: float) -> float:
 def sample_size(gap: float, null_variance: float, variance: float) -> int:
     """How many images let a score test show this gap four times in five, rounded up."""
     spread = Z * math.sqrt(null_variance) + stats.norm.ppf(POWER) * math.sqrt(variance)
-    count: int = math.ceil((spread / gap) ** 2)
-    step: int = 10 ** max(0, len(str(count)) - 2)
-    return step * math.ceil(count / step)
+    return rounded_up((spread / gap) ** 2)

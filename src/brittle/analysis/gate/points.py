@@ -22,7 +22,6 @@ from brittle.store.run import ImageEntry, RunStore
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    store: RunStore
     analysis: Analysis
 
     @property
@@ -39,7 +38,7 @@ class Run:
     def images(self) -> list[ImageEntry]:
         """The images that the analysis counts."""
         counted = set(self.analysis.images)
-        return [entry for entry in self.store.images() if entry.image in counted]
+        return [entry for entry in self.analysis.duplicates.entries if entry.image in counted]
 
     @property
     def corruptions(self) -> Grid | None:
@@ -59,10 +58,10 @@ class Run:
 
 
 def open_run(folder: Path) -> Run:
-    analysis = analyse(store := RunStore(DiskFiles(folder), str(folder)))
+    analysis = analyse(RunStore(DiskFiles(folder), str(folder)))
     if any(note.gap == "unfinished" for note in analysis.notes):
         raise MissingResults(f"{folder} is unfinished. Run its command again first.")
-    return Run(folder, store, analysis)
+    return Run(folder, analysis)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """Trains the packaged models again: python -m brittle.paper.one_recipe.train IDX_FOLDER OUT."""
 
-import gzip
 import math
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import typer
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from brittle.data.array_files import open_array
 from brittle.paper.one_recipe import networks
 
 NETWORKS = {"cnn": networks.cnn, "vit": networks.vit, "mixer": networks.mixer}
@@ -20,13 +20,9 @@ TEST_IMAGES = 1000  # the first of the test set
 
 def read_idx(folder: Path, part: str) -> tuple[Tensor, Tensor]:
     """Read the images, as bytes, and the labels of `train` or `t10k`."""
-
-    def values(kind: str, header: int) -> Tensor:
-        content = gzip.decompress((folder / f"{part}-{kind}-ubyte.gz").read_bytes())
-        return torch.tensor(np.frombuffer(content, np.uint8, offset=header))
-
-    images = values("images-idx3", 16).view(-1, 1, networks.SIDE, networks.SIDE)
-    return images, values("labels-idx1", 8).long()
+    files = (folder / f"{part}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1"))
+    images, labels = (torch.from_numpy(open_array(file)[:]) for file in files)
+    return images.unsqueeze(1), labels.long()
 
 
 def normalised(images: Tensor) -> Tensor:

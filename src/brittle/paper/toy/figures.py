@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from brittle.paper.toy.store import ATTACKS, CLASSES, Pixels
-from brittle.report.figures import band, model_styles
+from brittle.report.figures import GRID, band, model_styles
 from brittle.report.formats import Drawing, Handles
 
 Perturbations = dict[str, dict[tuple[str, int], Pixels]]  # by network, then attack and label
@@ -74,5 +74,5 @@ def _margins(shifted: pd.DataFrame, axes: Axes) -> Handles:
     xlabel = "The stripe's shift from the centre (pixels)"
     axes.set(xlabel=xlabel, ylabel="Margin kept (%)", axisbelow=True)
     axes.set_title("Mean and range over the seeds", fontsize="medium")
-    axes.grid(axis="y", color="#e5e5e5")
+    axes.grid(axis="y", color=GRID)
     return handles

@@ -9,9 +9,7 @@ import pandas as pd
 from brittle.paper.toy.store import ATTACKS, MULTISTART, Pixels
 from brittle.report.formats import BLANK, Cell, Table
 
-DISAGREEMENT = (
-    1.2  # a search's mean over the least distance, past which it clearly hasn't converged
-)
+DISAGREEMENT = 1.2  # a search whose mean is this many times the least distance hasn't converged
 
 
 def toy_text(values: pd.DataFrame, images: Pixels, attacks: Sequence[str]) -> str:
