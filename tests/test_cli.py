@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -176,6 +177,14 @@ def test_a_dry_run_tries_a_model_at_the_given_size(colours, command):
     Path("colour.py").write_text(code)
     code, out, _ = command("paper", *colours, "--study", "fgsm", "--dry-run")
     assert (code, "in all on" in out) == (0, True)
+
+
+def test_the_papers_dry_run_reads_the_chosen_split(colours, command):
+    shutil.copytree("images", "data/mine")
+    shutil.copytree("images/0", "data/other/0")
+    flags = ["--data", "data", "--split", "mine", "--study", "fgsm", "--dry-run"]
+    code, out, err = command("paper", *colours, *flags)
+    assert (code, "18 images of data" in out) == (0, True), (out, err)
 
 
 def test_version(command):

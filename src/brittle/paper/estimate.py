@@ -9,6 +9,7 @@ from brittle.config.settings import Settings
 from brittle.core import resizing
 from brittle.core.resizing import Size
 from brittle.data import open_source
+from brittle.data.choices import Choices
 from brittle.data.neurips import checksums
 from brittle.engine.calibration import warm_seconds
 from brittle.engine.device import choose_device, describe_device, true_fp32
@@ -31,7 +32,7 @@ def describe_work(plan: Plan, settings: Settings) -> Iterator[str]:
         yield f"Models: {', '.join(settings.models)}"
     for part in plan.parts:
         data, a_pass = part.settings.data, sum(each[name] for name in part.settings.models)
-        available = len(checksums()) - 1 if data == "neurips2017" else len(open_source(data).items)
+        available = _count_images(part.settings)
         images = min(available, part.settings.limit or available)
         data = getattr(data, "name", data)
         yield f"{images} images of {data}, {len(part.settings.models)} models:"
@@ -47,6 +48,12 @@ def describe_work(plan: Plan, settings: Settings) -> Iterator[str]:
         yield f"The toy experiment, {plan.toy.seeds} seeds: {duration(seconds)}"
     yield from plan.left_out
     yield f"About {duration(total)} in all on {describe_device(device)}. Searches may end sooner."
+
+
+def _count_images(settings: Settings) -> int:
+    if settings.data == "neurips2017":
+        return len(checksums()) - 1  # one is the sheet's
+    return len(open_source(settings.data, Choices.of(settings)).items)
 
 
 @torch.no_grad()
