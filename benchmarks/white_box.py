@@ -1,13 +1,16 @@
 """DeepFool, DDN, C&W and AutoAttack on a CPU, each beside its peers and with its strength."""
 
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import foolbox
 import numpy as np
+import pandas as pd
 import pyautoattack
 import torch
 from digits import RADII, robust_digits
-from harness import RESNET_18, Peer, Work, adv_lib, arguments, model_and_images, timed, wrong
+from harness import RESNET_18, Peer, T, Work, adv_lib, arguments, model_and_images, timed, wrong
 from torch import Tensor, nn
 
 from brittle import compare
@@ -29,28 +32,54 @@ def with_pyautoattack(radius: float) -> Peer:
     return run
 
 
-def race(title: str, work: Work, study: str, peers: dict[str, Peer], **settings: Any) -> None:
+class Seconds(NamedTuple):
+    wall: float
+    cpu: float  # the one to trust on a busy machine
+
+    def __str__(self) -> str:
+        return f"{self.wall:7.1f} s {self.cpu:7.1f} CPU s"
+
+    def over(self, ours: "Seconds") -> str:
+        return f"{self.wall / ours.wall:.2f}×, or {self.cpu / ours.cpu:.2f}× in CPU time"
+
+
+def clocked(work: Callable[[], T]) -> tuple[T, Seconds]:
+    started = time.process_time()
+    result, wall = timed(work)
+    return result, Seconds(wall, time.process_time() - started)
+
+
+def run_brittle(work: Work, study: str, **settings: Any) -> tuple[pd.DataFrame, Seconds]:
+    """The study's rows of the summary, and the time of the whole command."""
     model, images, labels = work
     compare(model, (images[:1], labels[:1]), "clean", device="cpu", progress=False)  # imports
-    results, ours = timed(
+    results, seconds = clocked(
         lambda: compare(model, (images, labels), study, device="cpu", progress=False, **settings)
     )
+    return results.summary[results.summary.study == study], seconds
+
+
+def run_peer(work: Work, peer: Peer, metric: str) -> tuple[float, Seconds]:
+    model, images, labels = work
+    examples, seconds = clocked(lambda: peer(*work).detach())
+    fooled = wrong(model, examples, labels)
+    distances = (examples - images).flatten(1).norm(dim=1).where(fooled, torch.inf)
+    median = np.median(distances[~wrong(*work)])
+    return float(1 - fooled.float().mean() if metric == "accuracy" else median), seconds
+
+
+def show(name: str, seconds: Seconds, metric: str, strength: float, note: str = "") -> None:
+    print(f"  {name:<13}{seconds}   {metric} {strength:.4f}   {note}".rstrip(), flush=True)
+
+
+def race(title: str, work: Work, study: str, peers: dict[str, Peer], **settings: Any) -> None:
     metric = "accuracy" if study == "autoattack" else "median_distance"
-    summary = results.summary
-    strength = summary[(summary.study == study) & (summary.metric == metric)].value.item()
-    print(
-        f"{title}, {len(images)} images\n  {'brittle':<13}{ours:7.1f} s   {metric} {strength:.4f}"
-    )
+    print(f"{title}, {len(work[1])} images")
+    summary, ours = run_brittle(work, study, **settings)
+    show("brittle", ours, metric, summary[summary.metric == metric].value.item())
     for name, peer in peers.items():
-        examples, theirs = timed(lambda peer=peer: peer(*work).detach())
-        fooled = wrong(model, examples, labels)
-        distances = (examples - images).flatten(1).norm(dim=1).where(fooled, torch.inf)
-        median = np.median(distances[~wrong(*work)])
-        strength = 1 - fooled.float().mean() if metric == "accuracy" else median
-        print(
-            f"  {name:<13}{theirs:7.1f} s   {metric} {strength:.4f}   {theirs / ours:.2f}×",
-            flush=True,
-        )
+        strength, theirs = run_peer(work, peer, metric)
+        show(name, theirs, metric, strength, theirs.over(ours))
 
 
 def deepfool(data: str) -> None:

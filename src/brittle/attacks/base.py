@@ -78,11 +78,14 @@ class Oracle(Protocol):
     def gradient(self, pixels: Tensor, loss: Loss) -> LossGradient:
         """The loss and its gradient. A targeted attack gets their negatives, for the target."""
 
-    def class_gradients(self, pixels: Tensor, classes: Tensor, reach: float) -> LossGradient:
+    def class_gradients(self, pixels: Tensor, classes: Tensor | int, reach: float) -> LossGradient:
         """The logit of each of row × k `classes` less the label's, and the gradient of each.
 
         They share one forward pass. A gradient may be left as zeros in a fooled row, and for a
         class that is more than `reach` times as far behind as the nearest.
+
+        Given a number k, it returns that difference for every class, and the gradients of the
+        `top_other_classes` among those differences.
         """
 
     def starting_points(self) -> Iterator[Tensor]:

@@ -33,6 +33,7 @@ class DeepFool(MinimizationAttack[DeepFoolState]):
     reach: float = Field(
         2, ge=0, description="skip a class this many times as far behind as the nearest; 0 none"
     )
+    revision: int = 2  # 1 found the same distances, with one more query
 
     @field_validator("reach")
     @classmethod
@@ -45,17 +46,25 @@ class DeepFool(MinimizationAttack[DeepFoolState]):
         return 4 * self.classes  # few images take more than four steps
 
     def start(self, model: Oracle, batch: Batch) -> DeepFoolState:
-        others = top_other_classes(model.query(batch.clean).logits, batch.label, self.classes - 1)
-        total = torch.zeros_like(batch.clean)
-        return DeepFoolState(batch.clean, torch.zeros_like(batch.label), others, total)
+        clean, most = batch.clean, self.classes - 1
+        if self.revision == 1:
+            model.query(clean)
+        _, gaps, gradients = model.class_gradients(clean, most, self.reach or torch.inf)
+        others = top_other_classes(gaps, batch.label, most)
+        state = DeepFoolState(clean, torch.zeros_like(batch.label), others, torch.zeros_like(clean))
+        self._move(batch, state, gaps.gather(1, others), gradients)
+        return state
 
     def step(self, model: Oracle, batch: Batch, state: DeepFoolState) -> Tensor:
         reach = self.reach or torch.inf
         fooled, gaps, gradients = model.class_gradients(state.pixels, state.classes, reach)
+        self._move(batch, state, gaps, gradients)
+        return fooled | (state.step > self.steps)
+
+    def _move(self, batch: Batch, state: DeepFoolState, gaps: Tensor, gradients: Tensor) -> None:
         slopes = gradients.flatten(2).square().sum(2).sqrt()
         distance, nearest = (gaps.abs() / slopes.clamp_min(TINY)).clamp_max(1e9).min(1)
         direction = L2.step_direction(gradients[torch.arange(len(nearest)), nearest])
         state.total = state.total + per_row(distance + 1e-4) * direction
         state.pixels = (batch.clean + (1 + self.overshoot) * state.total).clamp(0, 1)
         state.step = state.step + 1
-        return fooled | (state.step > self.steps)

@@ -1,0 +1,170 @@
+"""The passes that DDN, DeepFool and Boundary save cost no strength, and change no older folder."""
+
+import json
+from pathlib import Path
+
+import foolbox
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from toys import (
+    Wrapped,
+    by_image,
+    convnet,
+    distances,
+    exact_distances,
+    labelled,
+    linear,
+    rowwise,
+)
+from toys import run_unanalysed as run
+
+from brittle.attacks import ATTACKS
+from brittle.engine.model_runner import ModelRunner, probe_pixels
+
+
+def queries(results, study):
+    return by_image(results, study, "queries").iloc[:, 0].to_numpy()
+
+
+def at_revision(study, revision, *given, **arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ATTACKS[study].model_fields["revision"], "default", revision)
+        return run(*given, study, **arguments)
+
+
+def at_distances(model, wanted):
+    """Images that lie this far from the boundary of a linear model of two classes."""
+    images, _ = labelled(model, len(wanted))
+    normal = model[1].weight.detach().diff(dim=0).view(1, 3, 8, 8)
+    beyond = model(images).detach().diff(dim=1)[:, 0] / normal.norm() + wanted
+    return images - beyond.view(-1, 1, 1, 1) * normal / normal.norm(), torch.zeros(len(wanted))
+
+
+@pytest.mark.parametrize("target", [None, "random"])
+def test_ddn_finds_every_near_boundary_in_under_half_of_its_steps(target):
+    wanted = torch.logspace(-3, -0.7, 20)
+    results = run(linear(), at_distances(linear(), wanted), "ddn", target=target)
+    ratio = distances(results, "ddn") / wanted.numpy()
+    assert 0.999 < ratio.min() <= ratio.max() < 1.01
+    assert queries(results, "ddn").max() < 50
+
+
+@pytest.mark.parametrize(("distance", "margin"), [(0.3, True), (0.05, False)])
+def test_ddn_keeps_the_whole_schedule_for_a_far_boundary_and_for_cross_entropy(distance, margin):
+    given = linear(), at_distances(linear(), distance * torch.linspace(1, 3, 6))
+    settings = {"ddn.margin": margin}
+    results = run(*given, "ddn", settings=settings)
+    assert results.records.equals(at_revision("ddn", 1, *given, settings=settings).records)
+    assert set(queries(results, "ddn")) == {100}
+
+
+@pytest.mark.parametrize("steps", [3, 12, 24])
+def test_ddn_takes_no_more_than_its_steps(steps):
+    results = run(convnet(), labelled(convnet(), 12), "ddn", settings={"ddn.steps": steps})
+    assert queries(results, "ddn").max() == steps
+
+
+@pytest.mark.parametrize(
+    "bend",
+    [
+        lambda gap: (3 * gap).tanh(),  # flat beyond the boundary, so secants creep
+        lambda gap: (30 * gap).expm1(),  # steep beyond it, so they fall far short
+        lambda gap: 100 * gap - 99 * gap.detach(),  # the boundary seems 100 times as near
+    ],
+)
+def test_ddn_isnt_misled_by_its_estimates_of_the_boundary(bend):
+    def forward(inner, images):
+        gap = inner(images).diff(dim=1)
+        return torch.cat([0 * gap, bend(gap)], 1)
+
+    wanted = torch.linspace(0.02, 0.5, 13)
+    results = run(Wrapped(linear(), forward), at_distances(linear(), wanted), "ddn")
+    ratio = distances(results, "ddn") / wanted.numpy()
+    assert 0.999 < ratio.min() <= ratio.max() < 1.03
+
+
+def test_ddn_leaves_no_image_further_out_than_foolboxs_100_steps():
+    model = convnet(2)
+    images, labels = labelled(model, 40)
+    wrapped = foolbox.PyTorchModel(model, (0, 1), device="cpu")
+    examples = foolbox.attacks.DDNAttack(steps=100).run(wrapped, images, labels)
+    results = run(model, (images, labels), "ddn")
+    ratio = distances(results, "ddn") / (examples - images).flatten(1).norm(dim=1).numpy()
+    assert np.median(ratio) <= 1 and ratio.max() < 1.05
+    assert queries(results, "ddn").mean() < 50
+
+
+@pytest.mark.parametrize("study", ["ddn", "boundary"])
+def test_a_search_ends_at_the_same_step_in_any_batch_and_on_a_gpus_path(study, monkeypatch):
+    given = rowwise(), labelled(rowwise(), 5), study
+    settings = {"boundary.steps": 300}
+    whole = run(*given, settings=settings).records
+    monkeypatch.setattr(ModelRunner, "sync_every", 3)
+    monkeypatch.setattr("brittle.core.tensors.Tensor.is_cpu", False)
+    pd.testing.assert_frame_equal(run(*given, settings=settings, batch_size=2).records, whole)
+
+
+def test_deepfool_saves_a_query_and_finds_the_same_distances():
+    given = convnet(12), labelled(convnet(12), 12)
+    now, before = run(*given, "deepfool"), at_revision("deepfool", 1, *given)
+    assert list(distances(now, "deepfool")) == list(distances(before, "deepfool"))
+    assert list(queries(now, "deepfool") + 1) == list(queries(before, "deepfool"))
+
+
+def test_boundary_comes_near_every_images_closed_form_and_then_stops():
+    data = labelled(linear(), 8)
+    results = run(linear(), data, "boundary")
+    ratio = distances(results, "boundary") / exact_distances(linear(), *data, "l2")
+    assert 1 <= ratio.min() <= ratio.max() < 1.01
+    assert queries(results, "boundary").max() < 12_500
+
+
+def test_boundary_needs_under_half_of_the_originals_steps():
+    given = convnet(), labelled(convnet(), 16), "boundary"
+    original = run(*given, settings={"boundary.steps": 1500, "boundary.original": True})
+    results = run(*given, settings={"boundary.steps": 750})
+    assert np.median(distances(results, "boundary") / distances(original, "boundary")) < 1
+
+
+def test_boundary_answers_a_failure_with_the_mirrored_step():
+    seen, (image, label) = [], labelled(linear(), 1)
+
+    def model(images):
+        if not torch.equal(images, probe_pixels((3, 8, 8), "cpu")):
+            seen.append(images[0] - image[0])
+        return linear()(images)
+
+    run(model, (image, label), "boundary", settings={"boundary.steps": 300})
+    asked = torch.stack(seen[-201:-1])
+    fooled = linear()(image + asked).argmax(1) != label
+    directions = torch.nn.functional.normalize(asked.flatten(1))
+    successes = (fooled[:-2] & ~fooled[1:-1]).nonzero()[:, 0]  # each followed by a failure
+    here, failed, mirrored = (directions[successes + later] for later in range(3))
+    assert len(successes) > 20
+    assert torch.cosine_similarity(failed - here, mirrored - here).max() < -0.8
+
+
+@pytest.mark.parametrize("how", [{"protocol": "paper"}, {"settings": {"boundary.original": True}}])
+def test_the_original_boundary_is_recorded_as_the_revision_that_it_was(how):
+    settings = {"boundary.steps": 400}
+    given = linear(), labelled(linear(), 3)
+    before = at_revision("boundary", 2, *given, settings=settings)
+    arguments = how | {"settings": settings | how.get("settings", {})}
+    assert run(*given, "boundary", out="run", **arguments).records.equals(before.records)
+    stored = json.loads(Path("run/run.json").read_text())["measurements"]["boundary-l2"]["settings"]
+    assert stored["revision"] == 2 and "original" not in stored
+
+
+@pytest.mark.parametrize(("study", "revision"), [("ddn", 1), ("deepfool", 1), ("boundary", 2)])
+def test_an_older_folder_goes_on_with_its_own_revision(study, revision):
+    given, settings = (rowwise(), labelled(rowwise(), 6)), {"boundary.steps": 50}
+    expected = distances(before := at_revision(study, revision, *given, settings=settings), study)
+    at_revision(study, revision, *given, settings=settings, limit=2, out="run")
+    resumed = run(*given, study, settings=settings, out="run")
+    assert distances(resumed, study) == pytest.approx(expected)
+    assert list(queries(resumed, study)) == list(queries(before, study))
+    assert list(queries(run(*given, study, settings=settings), study)) != list(
+        queries(before, study)
+    )
