@@ -3,11 +3,12 @@
 import pandas as pd
 import pytest
 import torch
-from toys import Wrapped, exact_distances, labelled, linear, rowwise, run_unanalysed
+from toys import Wrapped, distances, exact_distances, labelled, linear, rowwise, run_unanalysed
 
 import brittle
 from brittle.attacks.losses import cross_entropy, log_odds
 from brittle.attacks.strong import LATER
+from brittle.engine.judge import judge
 from brittle.engine.model_runner import ModelRunner
 from brittle.engine.tuning import Tuned
 
@@ -85,6 +86,20 @@ def test_a_rejected_search_goes_on_from_where_it_was_however_late_it_is_read(mon
     monkeypatch.setattr(ModelRunner, "sync_every", 4)
     pd.testing.assert_frame_equal(with_batch_sizes(linear(), **given)[0], expected)
     assert expected.queries.max() > 20  # some ran again on the model itself
+
+
+@pytest.mark.parametrize("study", ["ddn", "fmn", "deepfool", "cw", "boundary", "hopskipjump"])
+def test_a_least_distance_survives_a_judge_that_rounds_another_way(study, monkeypatch):
+    """The judge's boundary lies 5% further from each image than the one that the search meets."""
+
+    def stricter(model, batch, pixels, *rest):
+        return judge(lambda x: model(x.lerp(batch.clean, 1 - 1 / 1.05)), batch, pixels, *rest)
+
+    monkeypatch.setattr("brittle.engine.pool.judge", stricter)
+    data, settings = labelled(linear(), 6), {"boundary.steps": 3000}
+    results = run_unanalysed(linear(), data, study, norm="l2", settings=settings)
+    ratio = distances(results, study) / exact_distances(linear(), *data, "l2")
+    assert 1.05 <= ratio.min() <= ratio.max() < 1.16
 
 
 class InPlace(brittle.FixedEpsilonAttack):
