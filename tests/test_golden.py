@@ -83,7 +83,7 @@ def test_square_of_the_first_revision_is_still_there_for_the_folders_that_began_
     pd.testing.assert_frame_equal(found, pd.read_csv(FOLDER / "square-revision-1.csv"), rtol=2e-3)
 
 
-@pytest.mark.parametrize(("study", "revision"), [("ddn", 1), ("deepfool", 1), ("boundary", 2)])
+@pytest.mark.parametrize(("study", "revision"), [("ddn", 1), ("boundary", 2)])
 def test_an_earlier_least_distance_search_is_still_there(study, revision, monkeypatch):
     monkeypatch.setattr(ATTACKS[study].model_fields["revision"], "default", revision)
     found = pd.read_csv(io.StringIO(records(f"{study}-l2")))

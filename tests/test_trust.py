@@ -96,6 +96,13 @@ def test_batch_statistics_are_marked_unreliable():
     flagged(lambda f, x: f(x) - 0.3 * f(x).mean(0), "depends on the other images")
 
 
+def test_logits_that_overflow_leave_a_folder_that_resumes():
+    model = Wrapped(linear(), lambda inner, images: 1e37 * inner(images))
+    for _ in range(2):
+        results = run(model, labelled(linear(), 8), "fgsm", out="run")
+    assert "saturated" in results.verdict
+
+
 def test_a_sigmoid_is_not_taken_for_a_robust_logit():
     model = nn.Sequential(linear(1), nn.Sigmoid())
     with pytest.warns(UserWarning, match="ends in a sigmoid"):

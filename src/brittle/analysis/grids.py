@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from brittle.analysis.curves import Curve, Scores, complete, finished, scored
 from brittle.analysis.records import Records
 from brittle.analysis.summary import Row, accuracy_values, row, share
-from brittle.core.records import NOISE
+from brittle.core.records import NOISE, SAVED
 from brittle.distortions.alexnet import STANDARD
 from brittle.store.manifest import MeasurementEntry
 
@@ -43,7 +43,6 @@ GRID_TYPES = {
         "Fourier noise", "Mean accuracy over the frequencies of the map.", tests_each_cell=False
     ),
 }
-SAVED = " (saved)"
 
 
 class Cell(NamedTuple):

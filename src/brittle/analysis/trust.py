@@ -83,7 +83,7 @@ def _excess(model: str, curve: Curve, curves: Sequence[Curve], radius: float) ->
     by_gradient = [
         other.models[model].breaks.drop(columns=list(other.about.gradient_free))
         for other in curves
-        if other.covers(radius) and other.about.attacks != other.about.gradient_free
+        if other.covers(radius) and not other.about.is_gradient_free
     ]
     if not by_gradient:
         return 0
@@ -96,7 +96,7 @@ def _excess(model: str, curve: Curve, curves: Sequence[Curve], radius: float) ->
 
 def unchecked(curves: Sequence[Curve]) -> Iterator[str]:
     """Note each gradient-free attack that no gradient attack shares a radius with."""
-    for curve in (c for c in curves if c.about.attacks == c.about.gradient_free):
+    for curve in (c for c in curves if c.about.is_gradient_free):
         about = curve.about
         others = [c for c in curves if c.about.norm == about.norm and not c.about.gradient_free]
         if others and not any(c.covers(radius) for c in others for radius in about.radii):
@@ -140,7 +140,7 @@ def masked(
         here = [c.about for c in attacks if model in c.models and c.covers(worst.radii[-1])]
         here = [about for about in here if about.norm == worst.about.norm]
         is_random = worst.models[model].selection is not None  # then the cascade has none
-        return not is_random and any(a.gradient_free and a.attacks != a.gradient_free for a in here)
+        return not is_random and any(a.gradient_free and not a.is_gradient_free for a in here)
 
     def explained(note: Note) -> bool:
         met = [worst for worst in worst_cases if note.model in worst.models]

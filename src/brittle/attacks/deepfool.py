@@ -33,7 +33,6 @@ class DeepFool(MinimizationAttack[DeepFoolState]):
     reach: float = Field(
         2, ge=0, description="skip a class this many times as far behind as the nearest; 0 none"
     )
-    revision: int = 2  # 1 found the same distances, with one more query
 
     @field_validator("reach")
     @classmethod
@@ -47,8 +46,6 @@ class DeepFool(MinimizationAttack[DeepFoolState]):
 
     def start(self, model: Oracle, batch: Batch) -> DeepFoolState:
         clean, most = batch.clean, self.classes - 1
-        if self.revision == 1:
-            model.query(clean)
         _, gaps, gradients = model.class_gradients(clean, most, self.reach or torch.inf)
         others = top_other_classes(gaps, batch.label, most)
         state = DeepFoolState(clean, torch.zeros_like(batch.label), others, torch.zeros_like(clean))

@@ -14,6 +14,7 @@ Precision = Literal["fp32", "fp16", "bf16"]
 AttackKind = Literal["radius", "distance", "classwise"]
 GridKind = Literal["transfer", "universal", "corruptions", "frequency", "fourier", "conditions"]
 NOISE = "(random noise)"  # the source of the control for universal perturbations
+SAVED = " (saved)"  # ends the source of a universal perturbation that was read from a file
 RELEASED = "ImageNet-C"  # the kind of data that has no clean images
 UNION = "union"  # the study of the images that survive every threat
 FRAGILE = 3  # how many images keep their pixels, for each model and measurement
@@ -46,6 +47,11 @@ class Description(BaseModel):
     def adaptive(self) -> bool:
         """Whether it is an adaptive cascade, which has an effort."""
         return bool(self.condition)
+
+    @property
+    def is_gradient_free(self) -> bool:
+        """Whether none of its attacks needs a gradient."""
+        return self.attacks == self.gradient_free
 
     @property
     def epsilons(self) -> list[float]:

@@ -92,15 +92,10 @@ class Task:
     keep_examples: bool = False
 
     def batch(
-        self,
-        samples: Sequence[Sample],
-        clean: Tensor,
-        eps: float = math.inf,
-        stage: str = "",
-        attempt: int = 0,
+        self, samples: Sequence[Sample], clean: Tensor, eps: float = math.inf, attempt: int = 0
     ) -> Batch:
         """The samples as an attack takes them, each with a seed of its own."""
-        return self.stacked([Row(sample, clean, eps, stage, attempt) for sample in samples], clean)
+        return self.stacked([Row(sample, clean, eps, attempt=attempt) for sample in samples], clean)
 
     def stacked(self, rows: Sequence[Row], clean: Tensor | None = None) -> Batch:
         """One batch of these searches. `clean` has their images, if they are stacked already."""

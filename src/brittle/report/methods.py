@@ -68,7 +68,7 @@ def _adaptive(name: str, model: ModelEntry, run: Manifest) -> Iterator[str]:
             "search ended early, and each image's example was chosen on one set of draws and "
             "scored on another."
         )
-        if any("code" in entry.settings for entry in run.measurements.values()):
+        if any(entry.is_own for entry in run.measurements.values()):
             yield "An attack that was given as a function got one draw a pass, with no averaging."
         if ran := [e.title for e in run.measurements.values() if len(e.attacks) > 1]:
             yield (

@@ -57,7 +57,7 @@ CITED_DATA = {
 
 def references(analysis: Analysis) -> str:
     """BibTeX entries for the studies that have results, and for the data if it is a known set."""
-    ran = [r.about for r in analysis.attacks + analysis.grids if "code" not in r.about.settings]
+    ran = [r.about for r in analysis.attacks + analysis.grids if not r.about.is_own]
     cited = [_cited(about) for about in ran]
     if any(model.draws or model.surrogate for model in analysis.manifest.models.values()):
         cited.append(CITED_OPTIONS["draws"])

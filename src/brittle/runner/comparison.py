@@ -24,7 +24,7 @@ def run_comparison(settings: Settings, progress: bool, report: bool = True) -> A
         raise BrittleError("Exported examples need a folder to go to. Give out= as well.")
     folder = locked(settings.out.expanduser()) if settings.out else nullcontext(MemoryFiles())
     with folder as files, Display(progress) as display:
-        store = RunStore(files, str(settings.out))
+        store = RunStore(files, str(settings.out or "this run"))
         context = _execute(settings, store, display)
         analysis = analyse(store)
         if settings.out:

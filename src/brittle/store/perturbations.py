@@ -11,7 +11,7 @@ from safetensors.numpy import load, save
 
 from brittle.core.errors import BrittleError, gist
 from brittle.core.naming import file_stem
-from brittle.core.records import NOISE, TransferPerturbation, UniversalPerturbation
+from brittle.core.records import NOISE, SAVED, TransferPerturbation, UniversalPerturbation
 from brittle.store.run import RunStore
 
 FOLDER = "perturbations/universal"
@@ -73,9 +73,9 @@ def read_saved(path: Path) -> tuple[UniversalPerturbation, ...]:
             ) from error
         if not np.abs(saved.perturbation).max() <= saved.radius * (1 + 1e-6) <= 1:
             raise BrittleError(f"{file} goes past its radius. Pixels run from 0 to 1.")
-        name = f"{saved.source or file.stem} (saved)"
+        name = (saved.source or file.stem) + SAVED
         if (name, saved.radius) in found:
-            name = f"{file.stem} (saved)"
+            name = file.stem + SAVED
         if saved.source != NOISE or file == path:
             found[name, saved.radius] = replace(saved, source=name)
     if not found:

@@ -46,7 +46,7 @@ def _warnings(
         ran = [curve.about for curve in attacks_behind(run, point)]
         has_gradients = run.manifest.models[point.model].access == "gradients"
         needs_one = has_gradients and point.about.norm != "spatial"  # whose grid is exhaustive
-        if needs_one and all(about.attacks == about.gradient_free for about in ran):
+        if needs_one and all(about.is_gradient_free for about in ran):
             yield "no_gradient", f"{point}: no gradient attack ran at this radius."
         if all(about.target for about in ran):
             yield "targeted", f"{point}: only targeted attacks ran, which leave a higher accuracy."

@@ -216,7 +216,8 @@ def _behaviour(runner: ModelRunner, pixels: Tensor) -> list[float]:
             if is_out_of_memory(error):
                 raise
             slope = 0.0
-    return [*mixed.flatten().tolist(), slope]
+    numbers = torch.tensor([*mixed.flatten().tolist(), slope])
+    return numbers.nan_to_num().tolist()  # huge logits overflow, and JSON has no infinity
 
 
 def _trait_warnings(runner: ModelRunner, pixels: Tensor) -> list[Note]:
