@@ -3,7 +3,16 @@
 import pandas as pd
 import pytest
 import torch
-from toys import Wrapped, distances, exact_distances, labelled, linear, rowwise, run_unanalysed
+from toys import (
+    Wrapped,
+    distances,
+    exact_distances,
+    labelled,
+    linear,
+    rowwise,
+    run_unanalysed,
+    seeded,
+)
 
 import brittle
 from brittle.attacks.losses import cross_entropy, log_odds
@@ -48,6 +57,21 @@ def test_a_random_search_that_looks_ahead_ends_as_it_would_step_by_step(
     assert searched.attack.isin(["square", "random-search"]).any() and searched.correct.any()
     assert len(together) < 0.7 * len(in_turn)
     assert sum(together) < 1.4 * sum(in_turn)
+
+
+def test_a_random_search_whose_first_point_fools_looks_no_further_ahead(monkeypatch):
+    stripes = seeded(lambda: torch.randn(4, 3, 1, 8))  # upright, as Square's first point has them
+
+    def forward(_, images):
+        return ((images.detach()[:, None] - 0.5) * stripes).sum((2, 3, 4)) + 0 * images.mean()
+
+    model = Wrapped(torch.nn.Identity(), forward)
+    settings = {"autoattack.steps": 2, "autoattack.targets": 1, "autoattack.queries": 300}
+    given = model, labelled(model, 40), "autoattack"
+    how = {"eps": [0.002, 0.004, 0.016, 0.06], "settings": settings, "batch_size": 64}
+    found, _ = with_batch_sizes(*given, **how)
+    monkeypatch.setattr("brittle.engine.look_ahead.WIDTH", 0)
+    pd.testing.assert_frame_equal(found, with_batch_sizes(*given, **how)[0])
 
 
 def test_a_study_that_reports_its_queries_makes_no_others():
@@ -100,6 +124,8 @@ def test_a_least_distance_survives_a_judge_that_rounds_another_way(study, monkey
     results = run_unanalysed(linear(), data, study, norm="l2", settings=settings)
     ratio = distances(results, study) / exact_distances(linear(), *data, "l2")
     assert 1.05 <= ratio.min() <= ratio.max() < 1.16
+    for traced in results.records.dropna(subset="trace_distances").itertuples():
+        assert traced.trace_distances[-1] == pytest.approx(traced.distance)
 
 
 class InPlace(brittle.FixedEpsilonAttack):

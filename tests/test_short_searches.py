@@ -18,8 +18,10 @@ from toys import (
     linear,
     rowwise,
 )
+from toys import run as analysed
 from toys import run_unanalysed as run
 
+from brittle import BrittleError
 from brittle.attacks import ATTACKS
 from brittle.engine.model_runner import ModelRunner, probe_pixels
 
@@ -148,14 +150,33 @@ def test_boundary_answers_a_failure_with_the_mirrored_step():
 
 
 @pytest.mark.parametrize("how", [{"protocol": "paper"}, {"settings": {"boundary.original": True}}])
-def test_the_original_boundary_is_recorded_as_the_revision_that_it_was(how):
-    settings = {"boundary.steps": 400}
-    given = linear(), labelled(linear(), 3)
-    before = at_revision("boundary", 2, *given, settings=settings)
+def test_the_original_boundary_walks_as_revision_2_and_its_folder_says_so(how):
+    given, settings = (linear(), labelled(linear(), 3)), {"boundary.steps": 400}
     arguments = how | {"settings": settings | how.get("settings", {})}
-    assert run(*given, "boundary", out="run", **arguments).records.equals(before.records)
+    before = at_revision("boundary", 2, *given, settings=settings)
+    results = analysed(*given, "boundary", out="run", **arguments)
+    assert list(distances(results, "boundary")) == list(distances(before, "boundary"))
+    assert "original = true" in results.methods
+    other = how | {"settings": settings | {"boundary.original": False}}
+    with pytest.raises(BrittleError, match=r"--set boundary\.original=true"):
+        run(*given, "boundary", out="run", **other)
+
+
+def test_a_folder_from_before_the_setting_resumes_under_the_papers_protocol():
+    given = linear(), labelled(linear(), 3)
+    how = {"protocol": "paper", "settings": {"boundary.steps": 50}, "out": "run"}
+    at_revision("boundary", 2, *given, limit=2, **how)
+    assert len(distances(run(*given, "boundary", **how), "boundary")) == 3
     stored = json.loads(Path("run/run.json").read_text())["measurements"]["boundary-l2"]["settings"]
     assert stored["revision"] == 2 and "original" not in stored
+
+
+def test_a_baseline_of_another_revision_is_refused_by_name(command):
+    given = linear(), labelled(linear(), 12)
+    at_revision("ddn", 1, *given, out="old")
+    assert "revision = 2" in analysed(*given, "ddn", out="new").methods
+    code, out, _ = command("check", "new", "--against", "old", "--max-drop", 0.5)
+    assert code == 3 and "revision 1 of ddn" in out
 
 
 @pytest.mark.parametrize(("study", "revision"), [("ddn", 1), ("boundary", 2)])

@@ -15,13 +15,12 @@ Measure = tuple[Value, float, int]  # a value, its radius, and its query budget 
 
 
 def query_rows(curve: Curve, clean: Curve, records: Records) -> Iterator[Row]:
-    by_model = dict(records.by_model(curve.about))
-    most = max(int(rows[curve.about.counted].max()) for rows in by_model.values())
+    most = max(int(rows[curve.about.counted].max()) for _, rows in records.by_model(curve.about))
     marks = [*(mark for mark in TRACE_MARKS if mark < most), max(most, 1)]
     by_kind = _by_trace if curve.about.kind == "distance" else _by_success
     for model, scores in curve.models.items():
         was_right = clean.was_right(model, scores.right.index)
-        rows = by_model[model].set_index("image")
+        rows = records.of(curve.about, model).set_index("image")
         rows = rows[rows.index.isin(was_right.index[was_right]) & (rows.target != rows.label)]
         for value, eps, mark in by_kind(curve, rows, marks):
             yield row(curve.about, model, value, eps, str(mark or ""))

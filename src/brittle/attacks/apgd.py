@@ -106,10 +106,8 @@ class APGD(FixedEpsilonAttack[APGDState], Targetable):
         state.best_gradient = choose(better, gradient, state.best_gradient)
         state.best_loss = torch.where(better, loss, state.best_loss)
 
-        here, gap = (
-            state.pixels,
-            checkpoint_gaps(self.steps, loss.device)[state.step.clamp_max(self.steps)],
-        )
+        here, step = state.pixels, state.step.clamp_max(self.steps)  # a GPU runs past the last
+        gap = checkpoint_gaps(self.steps, loss.device)[step]
         if maybe_any(gap):
             halve = _checkpoint(state, gap)
             here = choose(halve, state.best, here)

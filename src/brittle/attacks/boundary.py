@@ -1,15 +1,14 @@
 """Brendel, Rauber and Bethge, "Decision-Based Adversarial Attacks", 2018."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor
 
 from brittle.attacks.base import QUERY_RADII, Batch, MinimizationAttack, Oracle, State, Targetable
 from brittle.attacks.starts import bisect, find_start
-from brittle.config.options import optional
 from brittle.core.access import Access
 from brittle.core.radii import Norm
 from brittle.core.randomness import normals
@@ -22,7 +21,7 @@ CONVERGED = 1e-7  # a step inwards, as a share of the distance
 INWARDS = 0.2
 FIRST_SIDEWAYS, SUCCESS_RATE, ADAPTATION = 0.2, 0.3, 0.05
 ADAPT_EVERY, FACTOR = 10, 1.5  # in the original
-ORIGINAL = 2  # the last revision that walks as the paper does
+ONLY_ORIGINAL = 2  # the last revision that has no other walk than the paper's
 
 
 @dataclass
@@ -45,18 +44,21 @@ class Boundary(MinimizationAttack[BoundaryState], Targetable):
 
     steps: int = Field(25_000, gt=0, description="the most steps, at a query each")
     queries: int = Field(0, ge=0, description="the most queries; 0 allows all that the steps take")
-    original: bool = optional(False, description="adapt as its authors do, at 1.1 queries a step")
+    original: bool = Field(False, description="adapt as its authors do, at 1.1 queries a step")
     revision: int = 3  # 1 took its starting points from the command's own images
 
-    @model_validator(mode="after")
-    def _original_is_a_revision(self) -> Self:
-        """Record the original as its revision, so that it matches every folder that has it."""
-        if self.original:
-            vars(self).update(original=False, revision=min(self.revision, ORIGINAL))
-        return self
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out `original` at the revisions that had no other walk, and so no such setting."""
+        fields = dump(self).items()
+        return {k: v for k, v in fields if k != "original" or self.revision > ONLY_ORIGINAL}
+
+    @property
+    def is_original(self) -> bool:
+        return self.original or self.revision <= ONLY_ORIGINAL
 
     def passes(self) -> float:
-        a_step = 1 if self.revision > ORIGINAL else 1.1
+        a_step = 1.1 if self.is_original else 1
         return min(a_step * self.steps, self.queries or torch.inf)
 
     def budget(self) -> int | None:
@@ -64,7 +66,7 @@ class Boundary(MinimizationAttack[BoundaryState], Targetable):
 
     def start(self, model: Oracle, batch: Batch) -> BoundaryState:
         far, started = find_start(model, batch)
-        first = torch.full_like(batch.eps, FIRST_SIDEWAYS if self.revision > ORIGINAL else 0.01)
+        first = torch.full_like(batch.eps, 0.01 if self.is_original else FIRST_SIDEWAYS)
         return BoundaryState(
             pixels=bisect(model, batch, far, started, L2, halvings=8),
             step=torch.zeros_like(batch.label),
@@ -77,7 +79,7 @@ class Boundary(MinimizationAttack[BoundaryState], Targetable):
         )
 
     def step(self, model: Oracle, batch: Batch, state: BoundaryState) -> Tensor:
-        (_walk if self.revision > ORIGINAL else _walk_as_published)(model, batch, state)
+        (_walk_as_published if self.is_original else _walk)(model, batch, state)
         return (state.step >= self.steps) | (state.inwards < CONVERGED) | ~state.started
 
 

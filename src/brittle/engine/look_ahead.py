@@ -35,7 +35,7 @@ class LookAhead:
         after = advance(before)
 
         moved = (after.state.pixels != before.state.pixels).flatten(1).any(1)
-        found = after.tracker.distance < before.tracker.distance
+        found = after.tracker.distance < torch.inf  # perhaps by the search's first point
         stops = (moved | found | after.tracker.over).tolist()
         asked = (after.tracker.queries - before.tracker.queries).tolist()
         last, earlier_queries = [], []

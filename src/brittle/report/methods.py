@@ -103,6 +103,7 @@ def _study(entry: MeasurementEntry) -> str:
     fitted = f", fitted on {entry.fitted_on}{others}" if entry.fitted_on else ""
     unsaid = UNSAID | UNUSED_WHEN_QUICK if entry.settings.get("quick") else UNSAID
     settings = [f"{k} = {_written(v)}" for k, v in entry.settings.items() if k not in unsaid]
+    settings += [f"revision = {entry.revision}"] * (entry.revision > 1)
     listed = f" ({'; '.join(settings)})" * bool(settings)
     how = f" {entry.method}" * (entry.kind in ("radius", "distance", "corruptions", "conditions"))
     return f"{entry.heading} ran{at} on {counts} images{fitted}{listed}.{how}"

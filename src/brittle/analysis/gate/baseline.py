@@ -19,6 +19,7 @@ from brittle.analysis.gate.points import (
 )
 from brittle.analysis.gate.rules import Rule
 from brittle.core.errors import BrittleError, some_of
+from brittle.core.records import Description
 
 SHARED = 0.9  # the share of the earlier run's images that this run must have too
 Pair = tuple[Point, Point]  # now and before, on the same images
@@ -111,6 +112,8 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
         return clean_point(old, model)
 
     attacked = point.radius is not None
+    if attacked:
+        _check_same_revisions(_ran(run, point.model, point), _ran(old, model, point), old)
     met = _attacks if attacked else _corruptions
     if met(run, point.model, point) != met(old, model, point):
         raise MissingResults(
@@ -123,9 +126,24 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
     return corruption_point(old, model, point.corruption)
 
 
-def _attacks(run: Run, model: str, point: Point) -> Any:
+def _ran(run: Run, model: str, point: Point) -> list[Description]:
     curves = (curve for curve in run.analysis.all_attacks if model in curve.models)
-    ran = [curve.about for curve in curves if curve.about.norm == point.about.norm]
+    return [curve.about for curve in curves if curve.about.norm == point.about.norm]
+
+
+def _check_same_revisions(now: list[Description], before: list[Description], old: Run) -> None:
+    revisions = {about.study: about.revision for about in before}
+    for about in now:
+        if (earlier := revisions.get(about.study, about.revision)) != about.revision:
+            raise MissingResults(
+                f"{old.folder} has revision {earlier} of {about.study}, and this run has "
+                f"{about.revision}, so a change in accuracy would say nothing. Run the older one "
+                "again, in a new folder."
+            )
+
+
+def _attacks(run: Run, model: str, point: Point) -> Any:
+    ran = _ran(run, model, point)
     # `eps` repeats the radii, in the order that they joined the run.
     return {a.study: (a.settings | {"export": "", "eps": ""}, set(a.radii)) for a in ran}
 
