@@ -52,7 +52,9 @@ if __name__ == "__main__":
     more = argparse.ArgumentParser(add_help=False)
     more.add_argument("models", type=Path, metavar="MODELS")
     more.add_argument("--resnet", default=RESNET_18, help="or a local copy of its folder")
-    more.add_argument("--vit", default="vit_base_patch16_224", help="a smaller one, for a trial")
+    more.add_argument(
+        "--vit", default="vit_base_patch16_224", help="for a trial, with no true rate"
+    )
     more.add_argument("--images", type=int, default=250)
     more.add_argument("--device", default="cuda")
     given = arguments(__doc__, list(parts), more)
