@@ -1,6 +1,6 @@
 """AutoAttack and its stages against pyautoattack, on a model trained to resist them."""
 
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -18,10 +18,12 @@ from brittle.core.randomness import uniforms
 @pytest.mark.parametrize("norm", RADII)
 def test_no_weaker_than_pyautoattack_on_a_robust_model(norm, monkeypatch):
     model, *data = digits()
-    proposals, step = Counter(), Square.step
+    proposals, step = defaultdict(set), Square.step
 
     def counted(attack, oracle, batch, state):
-        proposals.update(batch.seed.tolist() * (attack.queries == 5001))
+        if attack.queries == 5001:  # by number, since a dropped proposal is made again
+            for seed, number in zip(batch.seed.tolist(), state.step.tolist(), strict=True):
+                proposals[seed].add(number)
         return step(attack, oracle, batch, state)
 
     monkeypatch.setattr(Square, "step", counted)
@@ -34,7 +36,7 @@ def test_no_weaker_than_pyautoattack_on_a_robust_model(norm, monkeypatch):
     assert 10 * default.records.queries.sum() < results.records.queries.sum()
     # A survivor met every stage in full, and every target cost one more look at the clean image.
     survivors = results.records.query("study == 'autoattack' and correct")
-    assert list(proposals.values()).count(5000) == len(survivors)
+    assert list(proposals.values()).count(set(range(5000))) == len(survivors)
     # Square doesn't ask about a proposal that changes nothing.
     assert (survivors.queries - (100 + 9 * 101 + 9 * 201)).between(2000, 5001).all()
 

@@ -106,7 +106,8 @@ def test_a_nan_is_neither_robust_nor_fooled():
 
 
 @pytest.mark.usefixtures("few_rounds")
-def test_a_higher_effort_goes_on_from_a_lower_one():
+def test_a_higher_effort_goes_on_from_a_lower_one(monkeypatch):
+    monkeypatch.setattr("brittle.engine.look_ahead.WIDTH", 0)  # its dropped passes vary
 
     def at(effort, out=None):
         passes, given = [], {"eps": [0.004, 0.008], "settings": {"strong.effort": effort}}
