@@ -111,22 +111,26 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
     if point.about.kind == "clean":
         return clean_point(old, model)
 
-    attacked = point.radius is not None
-    if attacked:
-        _check_same_revisions(_ran(run, point.model, point), _ran(old, model, point), old)
-    met = _attacks if attacked else _corruptions
-    if met(run, point.model, point) != met(old, model, point):
-        raise MissingResults(
-            f"{model} met other {'attacks, radii' if attacked else 'corruptions, severities'} or "
-            f"settings in {old.folder}, so a change in its accuracy would say nothing. Run both "
-            "with the same settings."
-        )
-    if attacked:
-        return replace(point, model=model).under(_worst_cases(old)[point.about.norm])
-    return corruption_point(old, model, point.corruption)
+    if point.radius is None:
+        if _corruptions(run, point.model, point) != _corruptions(old, model, point):
+            raise _met_other("corruptions, severities", model, old)
+        return corruption_point(old, model, point.corruption)
+
+    now, before = _attacks(run, point.model, point), _attacks(old, model, point)
+    _check_same_revisions(now, before, old)
+    if _settings(now) != _settings(before):
+        raise _met_other("attacks, radii", model, old)
+    return replace(point, model=model).under(_worst_cases(old)[point.about.norm])
 
 
-def _ran(run: Run, model: str, point: Point) -> list[Description]:
+def _met_other(what: str, model: str, old: Run) -> MissingResults:
+    return MissingResults(
+        f"{model} met other {what} or settings in {old.folder}, so a change in its accuracy would "
+        "say nothing. Run both with the same settings."
+    )
+
+
+def _attacks(run: Run, model: str, point: Point) -> list[Description]:
     curves = (curve for curve in run.analysis.all_attacks if model in curve.models)
     return [curve.about for curve in curves if curve.about.norm == point.about.norm]
 
@@ -142,10 +146,9 @@ def _check_same_revisions(now: list[Description], before: list[Description], old
             )
 
 
-def _attacks(run: Run, model: str, point: Point) -> Any:
-    ran = _ran(run, model, point)
+def _settings(attacks: list[Description]) -> Any:
     # `eps` repeats the radii, in the order that they joined the run.
-    return {a.study: (a.settings | {"export": "", "eps": ""}, set(a.radii)) for a in ran}
+    return {a.study: (a.settings | {"export": "", "eps": ""}, set(a.radii)) for a in attacks}
 
 
 def _corruptions(run: Run, model: str, point: Point) -> Any:
