@@ -155,7 +155,7 @@ def test_the_original_boundary_walks_as_revision_2_and_its_folder_says_so(how):
     arguments = how | {"settings": settings | how.get("settings", {})}
     before = at_revision("boundary", 2, *given, settings=settings)
     results = analysed(*given, "boundary", out="run", **arguments)
-    assert list(distances(results, "boundary")) == list(distances(before, "boundary"))
+    assert results.records.equals(before.records)
     assert "original = true" in results.methods
     other = how | {"settings": settings | {"boundary.original": False}}
     with pytest.raises(BrittleError, match=r"--set boundary\.original=true"):
