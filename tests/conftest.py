@@ -13,7 +13,7 @@ from brittle import cli
 from brittle.attacks.strong import LATER
 
 # The slowest files start first, so that no process is left to finish one of them alone.
-SLOWEST = "cluster real_models paper autoattack every_attack release every_study run_folder"
+SLOWEST = "workers real_models paper autoattack every_attack release every_study run_folder"
 
 
 def pytest_collection_modifyitems(items):

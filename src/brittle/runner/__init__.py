@@ -1,1 +1,1 @@
-"""Checks a command, and executes its tasks in this process or on Ray."""
+"""Checks a command, and executes its tasks in this process or on workers."""

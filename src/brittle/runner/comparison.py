@@ -9,8 +9,10 @@ from brittle.core.errors import BrittleError
 from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.report.page import write_report
 from brittle.runner.cache import ModelCache
+from brittle.runner.dispatch import Dispatcher, Pool
 from brittle.runner.local import run_locally
 from brittle.runner.preflight.prepare import check_settings, prepare, register
+from brittle.runner.processes import ProcessPool
 from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule
 from brittle.store.files import MemoryFiles, locked
@@ -37,24 +39,30 @@ def run_comparison(settings: Settings, progress: bool, report: bool = True) -> A
 
 def _execute(settings: Settings, store: RunStore, display: Display) -> RunContext:
     check_settings(settings, store)
-    device, cache, cluster = choose_device(settings.device), ModelCache(settings.models), None
+    device, cache, workers = choose_device(settings.device), ModelCache(settings.models), None
     if settings.distributed:
-        from brittle.runner.cluster import RayExecutor  # imports Ray
-
         display.status("Starting the workers")
-        cluster = RayExecutor(settings, cache)
-    with cluster or nullcontext(), true_fp32(device):
+        workers = Dispatcher(_pool(settings), settings, cache)
+    with workers or nullcontext(), true_fp32(device):
         context, measurements, selection = prepare(settings, cache, device, store, display)
-        context.hardware = cluster.hardware() if cluster else describe_device(device)
-        context.on_gpus = cluster.on_gpus if cluster else device.type != "cpu"
-        context.workers = cluster.size if cluster else 1
+        context.hardware = workers.hardware() if workers else describe_device(device)
+        context.on_gpus = workers.pool.on_gpus if workers else device.type != "cpu"
+        context.workers = workers.pool.size if workers else 1
         manifest = register(context, measurements, selection)
         schedule = Schedule(context, measurements, manifest, display)
-        if cluster:
-            cluster.run(schedule)
+        if workers:
+            workers.run(schedule)
         else:
             run_locally(schedule, cache, device)
     return context
+
+
+def _pool(settings: Settings) -> Pool:
+    if settings.cluster:
+        from brittle.runner.cluster import RayPool  # imports Ray
+
+        return RayPool(settings.cluster, settings.workers, settings.device)
+    return ProcessPool(settings.workers or 1, settings.device)
 
 
 def _save_thumbnails(analysis: Analysis, context: RunContext) -> None:

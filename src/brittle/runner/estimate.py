@@ -80,7 +80,7 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
     store = RunStore(OverlayFiles(out.expanduser()), str(out))
     check_settings(settings, store)
     device, cache = choose_device(settings.device), ModelCache(settings.models)
-    if settings.distributed:
+    if settings.cluster:
         import_module("brittle.runner.cluster")  # which refuses if Ray is missing
     settings = settings.model_copy(update={"out": out, "workers": None, "cluster": None})
     with Display(progress) as display, true_fp32(device):

@@ -1,10 +1,9 @@
-"""One worker of a cluster. It holds a model, and gets everything else with each task."""
+"""One worker. It holds a model, and gets everything else with each task."""
 
 import pickle
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-import ray
 import torch
 
 from brittle.core.errors import BrittleError, gist
@@ -14,11 +13,10 @@ from brittle.engine.memory import retry_until_it_fits, set_up
 from brittle.engine.model_runner import ModelRunner
 
 
-class SharedModel(NamedTuple):
+class SentModel(NamedTuple):
     """What a worker needs to load a model."""
 
-    name: str
-    pickled: Any  # a reference to the classifier's bytes, which are fetched only if needed
+    pickled: bytes
     shape: tuple[int, ...]
     batch_size: int | None
 
@@ -38,19 +36,29 @@ class Worker:
     def describe(self) -> tuple[str, str]:
         return version("brittle"), describe_device(self.device)
 
-    def run(self, model: SharedModel, pickled_task: bytes, pixels: dict[Item, Any]) -> TaskResult:
-        with true_fp32(self.device):
-            runner, task = self._runner(model), _unpickle(pickled_task)
-            runner.read = lambda items: [torch.tensor(pixels[item]) for item in items]
-            outputs = retry_until_it_fits(lambda: [*filter(None, task.run(runner, task))], runner)
-        return TaskResult(outputs, runner.search, runner.batch_size)
+    def run(
+        self, model: SentModel | None, task: bytes, pixels: dict[Item, Any]
+    ) -> TaskResult | BrittleError:
+        """Run a task on this model, or else on the last one that was sent."""
+        try:
+            with true_fp32(self.device):
+                if model:
+                    self._load(model)
+                return self._run(_unpickle(task), pixels)
+        except BrittleError as error:
+            return error  # if it were raised, Ray would put a traceback in its message
 
-    def _runner(self, model: SharedModel) -> ModelRunner:
-        if self.runner is None or self.runner.exact.name != model.name:
-            self.runner = None  # before the next model loads
-            loaded = _unpickle(ray.get(model.pickled))
-            self.runner = set_up(loaded, lambda _: [], model.shape, self.device, model.batch_size)
-        return self.runner
+    def _load(self, model: SentModel) -> None:
+        self.runner = None  # before the next model loads
+        loaded = _unpickle(model.pickled)
+        self.runner = set_up(loaded, lambda _: [], model.shape, self.device, model.batch_size)
+
+    def _run(self, task: Any, pixels: dict[Item, Any]) -> TaskResult:
+        runner = self.runner
+        assert runner is not None, "The driver sends a model with a worker's first task."
+        runner.read = lambda items: [torch.tensor(pixels[item]) for item in items]
+        outputs = retry_until_it_fits(lambda: [*filter(None, task.run(runner, task))], runner)
+        return TaskResult(outputs, runner.search, runner.batch_size)
 
 
 def _unpickle(content: bytes) -> Any:
