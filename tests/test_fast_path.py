@@ -60,7 +60,7 @@ def test_a_pinned_half_search_is_used_recorded_and_judged_in_fp32(precision):
     assert np.array_equal(
         by_image(results, "pgd"), exact_distances(model, *data, "linf")[:, None] > RADII
     )
-    assert entry()["mode"]["precision"] == precision
+    assert entry()["search_precision"]["precision"] == precision
     assert f"ran in {precision}" in results.methods
 
 
@@ -108,21 +108,21 @@ def test_half_precision_is_kept_only_at_radii_where_it_is_as_strong():
     model = Wrapped(torch.nn.Identity(), forward)
     data = torch.full((4, 3, 8, 8), 0.5), torch.zeros(4).long()
     run({"m": model}, data, eps=[6e-5, 0.05], out="run")
-    assert entry()["mode"]["least_radius"] == {"linf": 0.05}
+    assert entry()["search_precision"]["least_radius"] == {"linf": 0.05}
 
 
 @pytest.mark.usefixtures("fast_halves")
 def test_a_resumed_run_searches_as_it_began_and_a_flag_overrules_that(monkeypatch):
     given = {"models": {"m": linear()}, "data": labelled(linear()), "eps": 0.02, "out": "run"}
     run(**given, limit=20)
-    assert entry()["mode"]["precision"] != "fp32"
-    before = entry()["mode"]
+    assert entry()["search_precision"]["precision"] != "fp32"
+    before = entry()["search_precision"]
     monkeypatch.setattr("brittle.runner.precision.calibrate", None)
     run(**given, limit=30)
-    assert entry()["mode"] == before
+    assert entry()["search_precision"] == before
     run(**given, precision="fp32")
-    assert entry()["mode"]["precision"] == "fp32"
-    assert entry()["modes_used"] == ["fp16 from L∞ 0.02 up", "fp32"]
+    assert entry()["search_precision"]["precision"] == "fp32"
+    assert entry()["precisions_used"] == ["fp16 from L∞ 0.02 up", "fp32"]
 
 
 @pytest.mark.parametrize("study", ["pgd", "transfer", "universal"])
@@ -135,7 +135,7 @@ def test_a_half_copy_that_fails_on_real_images_makes_no_image_robust(fault, stud
     given = {"data": labelled(linear()), "studies": study, "eps": 0.01}
     given |= {"models": {"m": Wrapped(linear(), forward)}, "settings": {"universal.batches": 5}}
     halved = run(**given, precision="fp16", out="run")
-    assert entry()["mode"]["precision"] == "fp16"
+    assert entry()["search_precision"]["precision"] == "fp16"
     assert halved.records.correct.equals(run(**given).records.correct)
     assert not [note for note in halved.notes if not note.startswith("Only weak attacks")]
 
@@ -145,7 +145,7 @@ def test_a_half_copy_whose_weights_overflow_is_dropped():
     norm.running_var[0], norm.weight.data[0] = 1e6, 1e3
     model = torch.nn.Sequential(linear(), norm)
     run({"m": model}, labelled(model), precision="fp16", out="run")
-    assert entry()["modes_used"] == ["fp32"]
+    assert entry()["precisions_used"] == ["fp32"]
 
 
 def test_a_gpus_tf32_is_off_inside_a_run_under_both_of_torchs_names():
@@ -167,7 +167,7 @@ def test_a_model_that_cannot_be_halved_or_compiled_still_runs(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
     data = labelled(model)
     results = run({"m": model}, data, eps=RADII, precision="fp16", compile=True, out="run")
-    assert entry()["mode"] == {
+    assert entry()["search_precision"] == {
         "precision": "fp32",
         "least_radius": {},
         "tf32_radius": {},
@@ -186,7 +186,7 @@ def test_a_compiled_search_has_two_batch_sizes_and_the_same_records(monkeypatch)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     given = {"models": {"m": convnet()}, "data": labelled(convnet()), "eps": RADII, "batch_size": 8}
     compiled = run(**given, compile=True, out="run")
-    assert entry()["mode"]["compiled"]
+    assert entry()["search_precision"]["compiled"]
     assert sorted(sizes) == [2, 8]
     pd.testing.assert_frame_equal(compiled.records, run(**given).records)
 
@@ -319,7 +319,9 @@ def test_tf32_serves_the_searches_if_it_is_as_strong_and_never_the_judge(harm, r
 
     data = labelled(linear(), 30)
     results = run({"m": Wrapped(linear(), forward)}, data, "quick,strong", eps=RADII, out="run")
-    assert entry()["mode"]["tf32_radius"] == radii and ("TF32" in results.methods) != harm
+    assert (
+        entry()["search_precision"]["tf32_radius"] == radii and ("TF32" in results.methods) != harm
+    )
     assert (True, True) in forwards and (False, True) not in forwards
     assert True in backwards and not lowered() and torch.backends.cudnn.allow_tf32
     survives = exact_distances(linear(), *data, "linf")[:, None] > RADII
@@ -357,9 +359,9 @@ def test_strong_alone_claims_no_precision_that_it_cannot_use(fast_halves, monkey
     monkeypatch.setattr("brittle.engine.calibration.has_tf32", lambda _: True)
     given = {"data": labelled(linear(), 8), "studies": "strong", "eps": 0.01, "compile": True}
     run({"m": linear()}, **given, out="run")
-    assert entry()["modes_used"] == ["TF32 allowed from L∞ 0.01 up"]
+    assert entry()["precisions_used"] == ["TF32 allowed from L∞ 0.01 up"]
     run({"m": linear()}, **given, precision="bf16", out="pinned")
-    assert not entry("pinned")["modes_used"]
+    assert not entry("pinned")["precisions_used"]
 
 
 def test_no_image_falls_far_behind(monkeypatch, few_rounds):

@@ -20,7 +20,15 @@ FOLDER = Path(__file__).parent / "fixtures/golden"
 RADII = {"linf": "0.004,0.012,0.04", "l2": "0.05,0.15,0.5", "l1": "0.2,0.6,2", "l0": "1,2"}
 RADII |= {"patch": "0.02,0.07", "spatial": "5,20"}
 UNLESS_EMPTY = ["target", "hit", "parameters", "expected_accuracy", "selection_score"]
-LISTS = ("trace_queries", "trace_distances", "spectrum", "parameters")
+UNLESS_EMPTY += ["effort", "confidence", "proved_radius"]
+LISTS = (
+    "trace_queries",
+    "trace_distances",
+    "spectrum",
+    "parameters",
+    "round_passes",
+    "round_efforts",
+)
 IN_THE_PAPER = "fgsm,pgd,cw,deepfool,bandits,boundary,transfer,universal"
 COMMANDS = {
     **{name: {"studies": name} for name in STUDIES},
@@ -37,6 +45,16 @@ COMMANDS = {
     "quick": {"studies": "quick", "eps": RADII["linf"], "export": "png"},
     "quick-l2": {"studies": "quick", "norm": "l2", "eps": RADII["l2"], "export": "exact"},
     "random-start": {"studies": "pgd", "eps": 0.01, "settings": {"pgd.random_start": True}},
+    "square-fixed-schedule": {
+        "studies": "square",
+        "settings": {"square.eps": RADII["linf"], "square.fixed_schedule": True},
+        "seed": 1,
+    },
+    "boundary-original": {
+        "studies": "boundary",
+        "settings": {"boundary.eps": RADII["l2"], "boundary.original": True},
+        "seed": 1,
+    },
     "targeted": {"studies": "quick,strong,ddn,transfer", "target": "random"},
     "paper": {
         "studies": IN_THE_PAPER,
@@ -73,22 +91,6 @@ def test_the_records_are_the_golden_ones(name):
         pd.read_csv(FOLDER / f"{name}.csv"),
     )
     pd.testing.assert_frame_equal(found, golden, rtol=2e-3, atol=1e-6)
-
-
-def test_square_of_the_first_revision_is_still_there_for_the_folders_that_began_with_it(
-    monkeypatch,
-):
-    monkeypatch.setattr(ATTACKS["square"].model_fields["revision"], "default", 1)
-    found = pd.read_csv(io.StringIO(records("square-linf")))
-    pd.testing.assert_frame_equal(found, pd.read_csv(FOLDER / "square-revision-1.csv"), rtol=2e-3)
-
-
-@pytest.mark.parametrize(("study", "revision"), [("ddn", 1), ("boundary", 2)])
-def test_an_earlier_least_distance_search_is_still_there(study, revision, monkeypatch):
-    monkeypatch.setattr(ATTACKS[study].model_fields["revision"], "default", revision)
-    found = pd.read_csv(io.StringIO(records(f"{study}-l2")))
-    golden = pd.read_csv(FOLDER / f"{study}-revision-{revision}.csv")
-    pd.testing.assert_frame_equal(found, golden, rtol=2e-3)
 
 
 def test_a_seed_depends_on_its_key_and_on_the_types_in_it():

@@ -1,8 +1,5 @@
 """The passes that DDN, DeepFool and Boundary save cost no strength, and change no older folder."""
 
-import json
-from pathlib import Path
-
 import foolbox
 import numpy as np
 import pandas as pd
@@ -30,12 +27,6 @@ def queries(results, study):
     return by_image(results, study, "queries").iloc[:, 0].to_numpy()
 
 
-def at_revision(study, revision, *given, **arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ATTACKS[study].model_fields["revision"], "default", revision)
-        return run(*given, study, **arguments)
-
-
 def at_distances(model, wanted):
     """Images that lie this far from the boundary of a linear model of two classes."""
     images, _ = labelled(model, len(wanted))
@@ -54,11 +45,14 @@ def test_ddn_finds_every_near_boundary_in_under_half_of_its_steps(target):
 
 
 @pytest.mark.parametrize(("distance", "margin"), [(0.3, True), (0.05, False)])
-def test_ddn_keeps_the_whole_schedule_for_a_far_boundary_and_for_cross_entropy(distance, margin):
+def test_ddn_keeps_the_whole_schedule_for_a_far_boundary_and_for_cross_entropy(
+    distance, margin, monkeypatch
+):
     given = linear(), at_distances(linear(), distance * torch.linspace(1, 3, 6))
     settings = {"ddn.margin": margin}
     results = run(*given, "ddn", settings=settings)
-    assert results.records.equals(at_revision("ddn", 1, *given, settings=settings).records)
+    monkeypatch.setattr("brittle.attacks.ddn.NEAR", 0)
+    assert results.records.equals(run(*given, "ddn", settings=settings).records)
     assert set(queries(results, "ddn")) == {100}
 
 
@@ -150,43 +144,28 @@ def test_boundary_answers_a_failure_with_the_mirrored_step():
 
 
 @pytest.mark.parametrize("how", [{"protocol": "paper"}, {"settings": {"boundary.original": True}}])
-def test_the_original_boundary_walks_as_revision_2_and_its_folder_says_so(how):
+def test_the_original_boundary_is_the_papers_and_its_folder_says_so(how):
     given, settings = (linear(), labelled(linear(), 3)), {"boundary.steps": 400}
     arguments = how | {"settings": settings | how.get("settings", {})}
-    before = at_revision("boundary", 2, *given, settings=settings)
+    original = run(*given, "boundary", settings=settings | {"boundary.original": True})
     results = analysed(*given, "boundary", out="run", **arguments)
-    assert results.records.equals(before.records)
+    assert results.records.equals(original.records)
     assert "original = true" in results.methods
     other = how | {"settings": settings | {"boundary.original": False}}
     with pytest.raises(BrittleError, match=r"--set boundary\.original=true"):
         run(*given, "boundary", out="run", **other)
 
 
-def test_a_folder_from_before_the_setting_resumes_under_the_papers_protocol():
-    given = linear(), labelled(linear(), 3)
-    how = {"protocol": "paper", "settings": {"boundary.steps": 50}, "out": "run"}
-    at_revision("boundary", 2, *given, limit=2, **how)
-    assert len(distances(run(*given, "boundary", **how), "boundary")) == 3
-    stored = json.loads(Path("run/run.json").read_text())["measurements"]["boundary-l2"]["settings"]
-    assert stored["revision"] == 2 and "original" not in stored
+def test_a_revision_is_no_setting():
+    with pytest.raises(BrittleError, match=r"Unknown setting 'ddn\.revision'"):
+        run(linear(), labelled(linear(), 3), "ddn", settings={"ddn.revision": 1})
 
 
 def test_a_baseline_of_another_revision_is_refused_by_name(command):
     given = linear(), labelled(linear(), 12)
-    at_revision("ddn", 1, *given, out="old")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ATTACKS["ddn"], "revision", 1)
+        run(*given, "ddn", out="old")
     assert "revision = 2" in analysed(*given, "ddn", out="new").methods
     code, out, _ = command("check", "new", "--against", "old", "--max-drop", 0.5)
     assert code == 3 and "revision 1 of ddn" in out
-
-
-@pytest.mark.parametrize(("study", "revision"), [("ddn", 1), ("boundary", 2)])
-def test_an_older_folder_goes_on_with_its_own_revision(study, revision):
-    given, settings = (rowwise(), labelled(rowwise(), 6)), {"boundary.steps": 50}
-    expected = distances(before := at_revision(study, revision, *given, settings=settings), study)
-    at_revision(study, revision, *given, settings=settings, limit=2, out="run")
-    resumed = run(*given, study, settings=settings, out="run")
-    assert distances(resumed, study) == pytest.approx(expected)
-    assert list(queries(resumed, study)) == list(queries(before, study))
-    assert list(queries(run(*given, study, settings=settings), study)) != list(
-        queries(before, study)
-    )

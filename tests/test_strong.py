@@ -92,7 +92,7 @@ def test_an_image_with_no_gradient_stays_for_every_round(monkeypatch):
     monkeypatch.setattr(strong, "LAST_QUERIES", 20)
     blind = Wrapped(MODEL, MASKS["no gradient"])
     found = rows(run(blind, DATA, "strong", eps=1e-5, limit=3, settings={"strong.effort": 0.01}))
-    assert [len(trace) for trace in found.trace_queries] == [len(short) + 2] * 3
+    assert [len(trace) for trace in found.round_passes] == [len(short) + 2] * 3
 
 
 @pytest.mark.usefixtures("few_rounds")

@@ -35,16 +35,16 @@ def _at_effort(
     A search at a lower effort is the start of one at a higher, so the records hold both. A negative
     effort is no search at all.
     """
-    searched = rows.trace_queries.notna() & rows.image.isin(right.index)
+    searched = rows.round_passes.notna() & rows.image.isin(right.index)
     rows = rows.loc[
-        searched, ["image", "eps", "attack", "queries", "trace_queries", "trace_distances"]
+        searched, ["image", "eps", "attack", "queries", "round_passes", "round_efforts"]
     ]
     passes = dict.fromkeys(right.index, 0)
     stopped: dict[str, float] = {}  # the radius at which each image would have been left
     for record in rows.sort_values("eps", ascending=False).itertuples():
         if record.image not in stopped:
-            ends = [0, *record.trace_queries]
-            unmet = np.flatnonzero(np.array([0, *record.trace_distances]) > effort)
+            ends = [0, *record.round_passes]
+            unmet = np.flatnonzero(np.array([0, *record.round_efforts]) > effort)
             passes[record.image] += ends[unmet[0]] if len(unmet) else record.queries
             if len(unmet) and record.attack:
                 stopped[record.image] = record.eps

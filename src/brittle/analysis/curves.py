@@ -73,7 +73,7 @@ def scored(rows: pd.DataFrame) -> pd.DataFrame:
 
 def complete(about: Description, rows: pd.DataFrame) -> pd.Index:
     """The images that have a record at every radius."""
-    rows = rows[rows.condition == about.condition] if about.adaptive else rows
+    rows = rows[rows.effort == about.effort] if about.adaptive else rows
     radii = rows.groupby("image").eps.nunique()
     return radii.index[radii >= len(about.epsilons)]
 

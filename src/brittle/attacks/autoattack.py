@@ -33,7 +33,7 @@ class AutoAttack(Cascade):
             "apgd-ce": self._apgd(),
             "apgd-t": self._apgd(targets=self.targets),
             "fab-t": TargetedFAB(norm=self.norm, steps=self.steps, targets=self.targets),
-            "square": Square(norm=self.norm, queries=1 + self.queries, revision=1),
+            "square": Square(norm=self.norm, queries=1 + self.queries, fixed_schedule=True),
         }
 
     def stages_for_a_random_model(self) -> dict[str, IterativeAttack[Any]]:

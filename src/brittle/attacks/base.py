@@ -16,7 +16,7 @@ from pydantic import BeforeValidator
 from torch import Tensor, nn
 
 from brittle.attacks.losses import negative_margin
-from brittle.config.options import Options, optional
+from brittle.config.options import Options
 from brittle.core.access import Access
 from brittle.core.radii import NORMS, Norm
 from brittle.threats import BALLS
@@ -101,6 +101,8 @@ class Attack(Options):
     """The fields are the attack's settings; the docstring's first line describes it to users."""
 
     title: ClassVar[str] = ""
+    # Raise it with any change to the results, so that older records are never continued.
+    revision: ClassVar[int] = 1
     # The settings that differ under the paper's protocol; None if it isn't in the paper.
     paper: ClassVar[dict[str, Any] | None] = None
     access: ClassVar[Access] = Access.GRADIENTS
@@ -112,9 +114,6 @@ class Attack(Options):
     radii: ClassVar[dict[Norm, str]] = {norm: NORMS[norm].radii for norm in BALLS}
 
     norm: Norm = "linf"
-    # Raise it with any change to the results. A folder goes on with the revision that it began
-    # with, so keep the earlier behaviour for that.
-    revision: int = 1
 
     @property
     def threat(self) -> Ball:
@@ -149,7 +148,7 @@ class Attack(Options):
 class Targetable(Attack):
     """An attack that can aim at a class."""
 
-    target: Annotated[str, BeforeValidator(str)] = optional("")
+    target: Annotated[str, BeforeValidator(str)] = ""
 
     @property
     def criterion(self) -> Criterion:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field
 from torch import Tensor
 
 from brittle.attacks.base import QUERY_RADII, Batch, MinimizationAttack, Oracle, State, Targetable
@@ -21,7 +21,6 @@ CONVERGED = 1e-7  # a step inwards, as a share of the distance
 INWARDS = 0.2
 FIRST_SIDEWAYS, SUCCESS_RATE, ADAPTATION = 0.2, 0.3, 0.05
 ADAPT_EVERY, FACTOR = 10, 1.5  # in the original
-ONLY_ORIGINAL = 2  # the last revision that has no other walk than the paper's
 
 
 @dataclass
@@ -38,6 +37,7 @@ class Boundary(MinimizationAttack[BoundaryState], Targetable):
     """Walks along the decision boundary towards the image. It sees only the predicted class."""
 
     title = "Boundary"
+    revision = 3
     access = Access.LABELS
     radii: ClassVar[dict[Norm, str]] = {"l2": QUERY_RADII["l2"]}
     paper: ClassVar[dict[str, Any]] = {"original": True}
@@ -45,20 +45,9 @@ class Boundary(MinimizationAttack[BoundaryState], Targetable):
     steps: int = Field(25_000, gt=0, description="the most steps, at a query each")
     queries: int = Field(0, ge=0, description="the most queries; 0 allows all that the steps take")
     original: bool = Field(False, description="adapt as its authors do, at 1.1 queries a step")
-    revision: int = 3  # 1 took its starting points from the command's own images
-
-    @model_serializer(mode="wrap")
-    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave out `original` at the revisions that had no other walk, and so no such setting."""
-        fields = dump(self).items()
-        return {k: v for k, v in fields if k != "original" or self.revision > ONLY_ORIGINAL}
-
-    @property
-    def is_original(self) -> bool:
-        return self.original or self.revision <= ONLY_ORIGINAL
 
     def passes(self) -> float:
-        a_step = 1.1 if self.is_original else 1
+        a_step = 1.1 if self.original else 1
         return min(a_step * self.steps, self.queries or torch.inf)
 
     def budget(self) -> int | None:
@@ -66,7 +55,7 @@ class Boundary(MinimizationAttack[BoundaryState], Targetable):
 
     def start(self, model: Oracle, batch: Batch) -> BoundaryState:
         far, started = find_start(model, batch)
-        first = torch.full_like(batch.eps, 0.01 if self.is_original else FIRST_SIDEWAYS)
+        first = torch.full_like(batch.eps, 0.01 if self.original else FIRST_SIDEWAYS)
         return BoundaryState(
             pixels=bisect(model, batch, far, started, L2, halvings=8),
             step=torch.zeros_like(batch.label),
@@ -79,7 +68,7 @@ class Boundary(MinimizationAttack[BoundaryState], Targetable):
         )
 
     def step(self, model: Oracle, batch: Batch, state: BoundaryState) -> Tensor:
-        (_walk_as_published if self.is_original else _walk)(model, batch, state)
+        (_walk_as_published if self.original else _walk)(model, batch, state)
         return (state.step >= self.steps) | (state.inwards < CONVERGED) | ~state.started
 
 

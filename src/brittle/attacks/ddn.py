@@ -35,6 +35,7 @@ class DDN(MinimizationAttack[DDNState], Targetable):
     """Follows the gradient on a sphere, which shrinks after a success and grows after a failure."""
 
     title = "DDN"
+    revision = 2
     radii = L2_ONLY
 
     steps: int = Field(100, gt=0, description="the most gradient steps")
@@ -42,10 +43,9 @@ class DDN(MinimizationAttack[DDNState], Targetable):
     gamma: float = Field(0.05, gt=0, lt=1, description="the share by which it changes each step")
     # Cross-entropy pulls towards all likely classes at once, and so misses the nearest boundary.
     margin: bool = Field(True, description="follow the margin; the original follows cross-entropy")
-    revision: int = 2  # 1 gave a near boundary the whole schedule too
 
     def passes(self) -> float:
-        if self.margin and self.revision > 1:  # from a third of the steps, if near, to all of them
+        if self.margin:  # from a third of the steps, if near, to all of them
             return 2 * min(self.steps, max(FEWEST_STEPS, 0.6 * self.steps))
         return 2 * self.steps
 
@@ -71,8 +71,7 @@ class DDN(MinimizationAttack[DDNState], Targetable):
             guess = 10 * gap.abs() / L2.norm(gradient)
             state.radius = torch.where(first, guess.minimum(state.radius), state.radius)
             state.clean_gap = torch.where(first, gap, state.clean_gap)
-            if self.revision > 1:
-                state.near = state.near | (first & (guess < 10 * NEAR))
+            state.near = state.near | (first & (guess < 10 * NEAR))
         if maybe_any(flat := LINF.norm(gradient) == 0):
             gradient = choose(flat, normals(batch.seed, state.step, gradient.shape[1:]), gradient)
 

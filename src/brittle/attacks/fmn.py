@@ -29,6 +29,7 @@ class FMN(MinimizationAttack[FMNState], Targetable):
     """Follows the margin's gradient inside a ball whose radius homes in on the boundary."""
 
     title = "FMN"
+    revision = 2
 
     steps: int = Field(100, gt=0, description="gradient steps")
     stride: float = Field(
@@ -37,7 +38,6 @@ class FMN(MinimizationAttack[FMNState], Targetable):
     gamma: float = Field(
         0.05, gt=0, lt=1, description="the radius's first change; it falls to 0.001"
     )
-    revision: int = 2  # 1 kept `stride` in any ball, which is too short for a large L∞ one
 
     def passes(self) -> float:
         return 2 * self.steps
@@ -66,7 +66,7 @@ class FMN(MinimizationAttack[FMNState], Targetable):
 
     def _dense_step(self, batch: Batch, state: FMNState, gradient: Tensor) -> None:
         step_size = per_row(annealed(state.step, self.steps, self.stride, self.stride / 100))
-        if self.revision > 1 and (power := NORMS[self.norm].to_l2):
+        if power := NORMS[self.norm].to_l2:  # `stride` is too short for a large L∞ ball
             corner = state.radius * batch.clean[0].numel() ** power
             step_size = step_size * per_row(corner / self.stride).clamp_min(1)
         moved = state.pixels + step_size * L2.step_direction(gradient)

@@ -29,12 +29,12 @@ class HopSkipJump(MinimizationAttack[HopState], Targetable):
     """Estimates the boundary's normal from labels alone, steps along it, and bisects back."""
 
     title = "HopSkipJump"
+    revision = 2
     access = Access.LABELS
     radii = QUERY_RADII
 
     queries: int = Field(5000, gt=0, description="the most queries")
     probes: int = Field(100, gt=1, description="probes in the first step; step k takes √k times it")
-    revision: int = 2  # 1 took its starting points from the command's own images
 
     def passes(self) -> float:
         return self.queries

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from brittle.attacks.base import Batch, Oracle, State
 from brittle.attacks.pgd import PGD
-from brittle.config.options import optional
 from brittle.core.radii import Norm
 from brittle.core.randomness import uniforms
 from brittle.core.tensors import TINY, choose, per_row
@@ -35,11 +34,11 @@ class IFGSM(PGD):
 
     steps: int = Field(7, gt=0, description="gradient steps")
     travel: float = Field(20 / 16, gt=0, description="all the steps' length together, in radii")
-    momentum: float = optional(0, ge=0, description="MI: how much of it is kept; usually 1")
-    diversity: float = optional(
+    momentum: float = Field(0, ge=0, description="MI: how much of it is kept; usually 1")
+    diversity: float = Field(
         0, ge=0, le=1, description="DI: the chance of a resized input; usually 0.5"
     )
-    kernel: int = optional(0, ge=0, le=99, description="TI: the side of the gradient's blur")
+    kernel: int = Field(0, ge=0, le=99, description="TI: the side of the gradient's blur")
 
     @field_validator("kernel")
     @classmethod

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from brittle.attacks.base import Batch, FixedEpsilonAttack, Loss, Oracle, State, Targetable
 from brittle.attacks.losses import LOSSES, LossName, cross_entropy
-from brittle.config.options import optional
 from brittle.core.radii import fraction
 from brittle.core.tensors import choose, maybe_any
 
@@ -24,10 +23,10 @@ class PGD(FixedEpsilonAttack[State], Targetable):
     travel: float = Field(2.5, gt=0, description="all the steps' length together, in radii")
     random_start: bool = Field(False, description="start at a uniform point of the ball")
     stable_loss: bool = Field(True, description="use the form of the loss that can't saturate")
-    step_size: Annotated[float, BeforeValidator(fraction)] = optional(
+    step_size: Annotated[float, BeforeValidator(fraction)] = Field(
         0, ge=0, description="a step's length, such as 2/255; 0 takes it from travel"
     )
-    loss: LossName = optional("ce", description="ce for cross-entropy, margin or dlr")
+    loss: LossName = Field("ce", description="ce for cross-entropy, margin or dlr")
 
     def passes(self) -> float:
         return 2 * self.steps

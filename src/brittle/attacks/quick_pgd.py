@@ -9,7 +9,6 @@ from torch import Tensor
 from brittle.attacks.base import Batch, Oracle, State
 from brittle.attacks.losses import log_odds, negative_margin
 from brittle.attacks.pgd import PGD
-from brittle.config.options import optional
 from brittle.core.tensors import choose, dot
 
 FIRST_STEP, SLOWING = 0.8, 0.35  # in radii; step t takes 0.8 / (1 + 0.35 t)
@@ -24,7 +23,7 @@ class QuickPGD(PGD):
     paper: ClassVar[dict[str, Any]] = {**PGD.paper, "quick": False}
 
     quick: bool = Field(False, description="long steps, warm starts, and leaving a hopeless radius")
-    restarts: int = optional(1, gt=0, description="runs in all; the later ones start at random")
+    restarts: int = Field(1, gt=0, description="runs in all; the later ones start at random")
 
     @field_validator("quick")
     @classmethod

@@ -32,14 +32,17 @@ class Square(RandomSearch):
     """Random search that changes one square at a time. It needs scores, and no gradient."""
 
     title = "Square"
+    revision = 2
     radii = BENCHMARK_RADII
 
     queries: int = Field(5000, gt=1, description="the most queries at each radius")
     area: float = Field(
         default=0.8, gt=0, le=1, description="the first window's share of the image"
     )
-    # 1 is AutoAttack's: its schedule ignores the budget, and an idle proposal uses up a step.
-    revision: int = 2
+    fixed_schedule: bool = Field(
+        default=False,
+        description="as in AutoAttack: the schedule ignores the budget, and idle proposals count",
+    )
 
     def budget(self) -> int:
         return self.queries
@@ -52,7 +55,7 @@ class Square(RandomSearch):
     def step(self, model: Oracle, batch: Batch, state: RandomSearchState) -> Tensor:
         _, channels, height, width = batch.clean.shape
         halvings, sides = _schedule(self.area, height, width, self.norm, batch.clean.device)
-        pace = SCHEDULE_QUERIES / self.queries if self.revision > 1 else 1
+        pace = 1 if self.fixed_schedule else SCHEDULE_QUERIES / self.queries
         stage = torch.bucketize((state.step * pace).long(), halvings)
         chance = uniforms(batch.seed, state.step, 5 + channels)
         window = _window(sides[stage], chance[:, :2], height, width)
@@ -60,7 +63,7 @@ class Square(RandomSearch):
 
         if self.norm == "linf":
             proposal = _to_corner(batch, state.pixels, signs, window.mask)
-            if self.revision > 1 and maybe_any(
+            if not self.fixed_schedule and maybe_any(
                 idle := (proposal == state.pixels).flatten(1).all(1)
             ):
                 proposal = choose(

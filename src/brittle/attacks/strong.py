@@ -105,7 +105,7 @@ class Strong(AdaptiveCascade, Targetable):
         return text
 
     def stages(self) -> dict[str, IterativeAttack[Any]]:
-        last: IterativeAttack[Any] = self._like(Square, queries=LAST_QUERIES, revision=1)
+        last: IterativeAttack[Any] = self._like(Square, queries=LAST_QUERIES, fixed_schedule=True)
         if isinstance(self.threat, Sparse):
             last = self._like(SparseRS, queries=LAST_QUERIES)
         return {GRADIENT: self._pgd(FIRST, "clean"), RANDOM: last}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from brittle.core import limits
 from brittle.core.errors import BrittleError, did_you_mean
@@ -16,13 +16,7 @@ def _split_commas(value: Any) -> Any:
 
 
 Commas = BeforeValidator(_split_commas)  # lets a list be written as a,b,c
-INTERNAL = ("revision", "file_eps", "threats")  # fields that no user writes
-OPTIONAL: dict[str, Any] = {"optional": True}
-
-
-def optional(default: Any, **constraints: Any) -> Any:
-    """A setting that run.json omits at its default, so that folders from before it still match."""
-    return Field(default, json_schema_extra=OPTIONAL, **constraints)
+INTERNAL = ("file_eps", "threats")  # fields that no user writes
 
 
 def written(value: Any) -> str:
@@ -55,12 +49,3 @@ class Options(BaseModel):
             if isinstance(value, int) and value > limits.COUNT and key not in ("seed", "limit"):
                 raise BrittleError(f"The setting '{prefix}{key}' can be {limits.COUNT:,} at most.")
         return options
-
-
-def stored_settings(options: Options) -> dict[str, Any]:
-    unset = {
-        key
-        for key, field in type(options).model_fields.items()
-        if field.json_schema_extra == OPTIONAL and getattr(options, key) == field.default
-    }
-    return options.model_dump(mode="json", exclude=unset)

@@ -34,7 +34,7 @@ class Description(BaseModel):
     attacks: tuple[str, ...] = ()  # the names in its records' `attack` column
     gradient_free: tuple[str, ...] = ()  # those of them that need no gradient
     counted: str = ""  # for a query attack, the records' column that holds its count
-    condition: str = ""  # an adaptive cascade's effort; records of a lower one are redone
+    effort: float | None = None  # an adaptive cascade's; records of a lower one are redone
     view: dict[str, Any] = {}  # what shapes its report, but not its records
     # Everything that its results depend on, besides the model, the images and the seed.
     settings: dict[str, Any] = {}
@@ -46,7 +46,7 @@ class Description(BaseModel):
     @property
     def adaptive(self) -> bool:
         """Whether it is an adaptive cascade, which has an effort."""
-        return bool(self.condition)
+        return self.effort is not None
 
     @property
     def is_gradient_free(self) -> bool:
@@ -87,7 +87,7 @@ class Description(BaseModel):
         return bool(self.view.get("control"))
 
 
-class Mode(BaseModel):
+class SearchPrecision(BaseModel):
     """The precision and compiling that one model is searched with, by attacks that allow them."""
 
     precision: Precision = "fp32"
@@ -143,6 +143,11 @@ class Record:
     parameters: list[float] | None = None  # of a patch or a rotation
     expected_accuracy: float | None = None  # of a random model, on fresh draws
     selection_score: float | None = None  # on other draws; the lowest is the best example
+    effort: float | None = None  # of an adaptive cascade
+    round_passes: list[int] | None = None  # that it had spent by the end of each round
+    round_efforts: list[float] | None = None  # the effort needed to run the next round
+    confidence: float | None = None  # the probability of the predicted class
+    proved_radius: float | None = None  # within which no perturbation changes the class
 
     @property
     def succeeded(self) -> bool:

@@ -62,16 +62,14 @@ def _descend(attack: AdaptiveCascade, search: ImageSearch) -> Searches:
             result.files |= found.files
             result.example = found.example or result.example
             record = replace(
-                found.records[0], trace_queries=history.passes, trace_distances=history.efforts
+                found.records[0], round_passes=history.passes, round_efforts=history.efforts
             )
             settled = bool(record.correct)
             # One that ended in an example stays as it was, in case its record is never written.
             if not outcome.evaluation.fooled:
                 histories[eps] = history
         record = record or to_record(task, sample, eps, unattacked(sample))
-        result.records.insert(
-            0, replace(record, study=task.about.study, condition=task.about.condition)
-        )
+        result.records.insert(0, replace(record, study=task.about.study, effort=task.about.effort))
     for index in range(1, len(result.records)):
         below, record = result.records[index - 1 : index + 1]
         if below.attack and not record.attack:  # a NaN stopped the search at the larger radius
@@ -83,7 +81,7 @@ def _descend(attack: AdaptiveCascade, search: ImageSearch) -> Searches:
 
 
 def _carried(example: Record, eps: float | None) -> Record:
-    return replace(example, eps=eps, queries=0, trace_queries=None, trace_distances=None)
+    return replace(example, eps=eps, queries=0, round_passes=None, round_efforts=None)
 
 
 def _rounds(

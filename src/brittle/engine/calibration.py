@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from brittle.attacks.base import IterativeAttack
 from brittle.attacks.losses import negative_margin
-from brittle.core.records import Mode, Precision
+from brittle.core.records import Precision, SearchPrecision
 from brittle.engine.all_steps import all_steps
 from brittle.engine.fast import HALVES
 from brittle.engine.model_runner import ModelRunner, probe_pixels
@@ -33,19 +33,21 @@ class Trial:
     halves: bool  # whether any of the run's searches tolerates half precision
 
 
-def calibrate(trial: Trial, runner: ModelRunner, task: Task) -> Iterator[Mode]:
-    mode = Mode()
+def calibrate(trial: Trial, runner: ModelRunner, task: Task) -> Iterator[SearchPrecision]:
+    mode = SearchPrecision()
     if trial.precision is None:
         mode = _fastest_that_is_as_strong(trial, task, runner)
     elif trial.precision != "fp32" and runner.fast(trial.precision, False):
-        mode = Mode(precision=trial.precision, least_radius={a.norm: 0 for a in trial.radii})
+        mode = SearchPrecision(
+            precision=trial.precision, least_radius={a.norm: 0 for a in trial.radii}
+        )
     if (wanted := trial.compiled) is None:
         wanted = trial.passes * seconds_a_pass(runner, mode.precision) > COMPILE_FROM
     mode.compiled = wanted and runner.fast(mode.precision, True) is not None
     yield mode
 
 
-def _fastest_that_is_as_strong(trial: Trial, task: Task, runner: ModelRunner) -> Mode:
+def _fastest_that_is_as_strong(trial: Trial, task: Task, runner: ModelRunner) -> SearchPrecision:
     """Choose fp16 or bf16, whichever is accurate at more radii, and try TF32 for the rest."""
     strength = cache(partial(_margin_taken, runner, task))
 
@@ -59,12 +61,12 @@ def _fastest_that_is_as_strong(trial: Trial, task: Task, runner: ModelRunner) ->
                 found.append((attack.norm, radius))
         return found
 
-    best, most = Mode(), 0
+    best, most = SearchPrecision(), 0
     for precision in HALVES if trial.halves else ():
         if most == sum(map(len, trial.radii.values())) or not is_faster(runner, precision):
             continue
         if len(radii := served(runner.fast(precision, False))) > most:
-            best, most = Mode(precision=precision, least_radius=dict(radii)), len(radii)
+            best, most = SearchPrecision(precision=precision, least_radius=dict(radii)), len(radii)
     if has_tf32(runner.device):
         best.tf32_radius = dict(served(runner.in_tf32))
     return best

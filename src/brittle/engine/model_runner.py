@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from brittle.attacks.base import Attack
 from brittle.core.errors import is_out_of_memory
-from brittle.core.records import Mode, Precision
+from brittle.core.records import Precision, SearchPrecision
 from brittle.data.source import Item
 from brittle.engine.fast import Compiled, Halved, InTF32
 from brittle.engine.tuning import Tuned, same_function, tune
@@ -120,7 +120,9 @@ class ModelRunner:
                 raise
             return None
 
-    def search_model(self, mode: Mode, attack: Attack, eps: float, tuned: bool) -> nn.Module:
+    def search_model(
+        self, mode: SearchPrecision, attack: Attack, eps: float, tuned: bool
+    ) -> nn.Module:
         """The fastest copy that this attack may search on at this radius."""
         if not (tuned and self.has_copies):
             return self.plain

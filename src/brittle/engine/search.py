@@ -110,7 +110,7 @@ class ImageSearch:
             best = strongest(outcome.evaluation for outcome in tried)
             outcomes[eps] = _with_totals(next(o for o in tried if o.evaluation is best), tried)
         result = image_result(runner, task, sample, outcomes, self.clean)
-        result.records = [replace(r, condition=task.about.condition) for r in result.records]
+        result.records = [replace(r, effort=task.about.effort) for r in result.records]
         return result
 
     def minimize(self, attack: MinimizationAttack[Any]) -> Searches:
@@ -145,7 +145,7 @@ class ImageSearch:
     ) -> Generator[Request, Outcome, Outcome]:
         """Run one search, and again on the model itself if the optimised copy may have failed."""
         runner = self.runner
-        model = runner.search_model(self.task.mode, attack, row.eps, self.shortcuts)
+        model = runner.search_model(self.task.search_precision, attack, row.eps, self.shortcuts)
         first = yield Search(attack, model, stop_early), row
         erred = first.rejected or first.evaluation is FAILED
         if first.evaluation.fooled or not runner.should_retry_in_fp32(

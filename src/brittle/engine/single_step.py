@@ -30,7 +30,9 @@ def run_single_step(
         if not (random or needs_attack(sample, shortcuts))
     ]
     for samples, clean in replace(task, samples=attacked).batches(runner):
-        model = runner.search_model(task.mode, attack, 0, shortcuts and attack.accepts_tuned_copy)
+        model = runner.search_model(
+            task.search_precision, attack, 0, shortcuts and attack.accepts_tuned_copy
+        )
         outcomes = _attack(attack, model, runner, replace(task, samples=samples), clean)
         results = []
         for sample, pixels, by_eps in zip(samples, clean.split(1), outcomes, strict=True):

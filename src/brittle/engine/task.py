@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from brittle.attacks.base import Batch
-from brittle.core.records import Description, Mode
+from brittle.core.records import Description, SearchPrecision
 from brittle.core.seeding import image_seed
 from brittle.data.source import Item
 from brittle.engine.model_runner import ModelRunner
@@ -87,7 +87,7 @@ class Task:
     starting_items: Sequence[Item] = ()  # other images, which a search may start from
     inputs: Any = None  # anything else that `run` needs, such as stored perturbations
     seed: int = 0
-    mode: Mode = field(default_factory=Mode)
+    search_precision: SearchPrecision = field(default_factory=SearchPrecision)
     export: str | None = None
     keep_examples: bool = False
 

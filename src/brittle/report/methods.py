@@ -10,7 +10,8 @@ from brittle.core.radii import NORMS, format_radius
 from brittle.store.manifest import Manifest, MeasurementEntry, ModelEntry
 
 UNSAID = {"norm", "eps", "export", "revision", "fit_images"}
-UNUSED_WHEN_QUICK = {"travel", "stable_loss"}
+UNUSED_WHEN_QUICK = {"travel", "stable_loss", "loss"}
+UNSET = (("target", ""), ("step_size", 0))
 
 
 def methods(analysis: Analysis) -> str:
@@ -28,9 +29,9 @@ def methods(analysis: Analysis) -> str:
         *(_chosen(norm, radii) for norm, radii in run.auto_eps.items()),
         *(_study(entry) for entry in run.measurements.values() if entry.kind != "clean"),
         *(
-            f"Gradient searches on {name} ran in {', and in '.join(model.modes_used)}."
+            f"Gradient searches on {name} ran in {', and in '.join(model.precisions_used)}."
             for name, model in run.models.items()
-            if set(model.modes_used) - {"fp32"}
+            if set(model.precisions_used) - {"fp32"}
         ),
         *(
             sentence
@@ -102,7 +103,8 @@ def _study(entry: MeasurementEntry) -> str:
     others = " others" * bool(unscored(entry))
     fitted = f", fitted on {entry.fitted_on}{others}" if entry.fitted_on else ""
     unsaid = UNSAID | UNUSED_WHEN_QUICK if entry.settings.get("quick") else UNSAID
-    settings = [f"{k} = {_written(v)}" for k, v in entry.settings.items() if k not in unsaid]
+    said = {k: v for k, v in entry.settings.items() if k not in unsaid and (k, v) not in UNSET}
+    settings = [f"{key} = {_written(value)}" for key, value in said.items()]
     settings += [f"revision = {entry.revision}"] * (entry.revision > 1)
     listed = f" ({'; '.join(settings)})" * bool(settings)
     how = f" {entry.method}" * (entry.kind in ("radius", "distance", "corruptions", "conditions"))

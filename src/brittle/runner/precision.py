@@ -8,7 +8,7 @@ from typing import Any
 
 from brittle.attacks.base import IterativeAttack
 from brittle.attacks.pgd import PGD
-from brittle.core.records import Mode
+from brittle.core.records import SearchPrecision
 from brittle.engine.calibration import Trial, calibrate
 from brittle.engine.task import Cost, Phase, Task
 from brittle.studies.context import RunContext
@@ -21,12 +21,12 @@ REPAYS = 4  # the work must be this many times the trial's
 
 
 @dataclass(kw_only=True)
-class Calibration(Measurement):
-    """The precision trial for one model. It stores a `Mode` in run.json, and no records."""
+class PrecisionTrial(Measurement):
+    """The precision trial for one model. It stores its choice in run.json, and no records."""
 
     chosen_for: str  # the hardware, settings and radii
 
-    def save(self, context: RunContext, task: Task, outputs: Iterable[Mode]) -> Progress:
+    def save(self, context: RunContext, task: Task, outputs: Iterable[SearchPrecision]) -> Progress:
         (mode,) = outputs
         _adopt(context, task.model, mode, self.chosen_for)
         yield 1
@@ -37,7 +37,7 @@ def calibration(
     measurements: Sequence[Measurement],
     model: str,
     work: Sequence[tuple[Measurement, Task]],
-) -> tuple[Calibration, Task] | None:
+) -> tuple[PrecisionTrial, Task] | None:
     """Plan the trial, if one is needed. `work` is what the model has left."""
     settings = context.settings
     passes = sum(t.cost.total * t.cost.passes for m, t in work if m.trial_epsilons(context))
@@ -57,7 +57,7 @@ def calibration(
         if settings.precision != "auto":
             return None
     # A resumed run searches as it began.
-    if not (passes and radii) or entry.calibrated_for == asked:
+    if not (passes and radii) or entry.precision_chosen_for == asked:
         return None
 
     cost = 3 * 2 * TRIAL_STEPS * TRIAL_IMAGES * sum(map(len, radii.values()))
@@ -68,10 +68,10 @@ def calibration(
     compiled = compiled if halves else False
     chosen_for = asked if precision == settings.precision else ""
     if precision == "fp32" and compiled is False:  # there is nothing to try
-        _adopt(context, model, Mode(), chosen_for)
+        _adopt(context, model, SearchPrecision(), chosen_for)
         return None
     trial = Trial(radii, halvable, None if precision == "auto" else precision, compiled, halves)
-    measurement = Calibration(
+    measurement = PrecisionTrial(
         about=measurements[0].about,
         run=partial(calibrate, trial),
         passes=cost if context.on_gpus and precision == "auto" else 1,
@@ -82,8 +82,8 @@ def calibration(
     return measurement, measurement.task(model, context.items[:TRIAL_IMAGES], cost=progress)
 
 
-def _adopt(context: RunContext, model: str, mode: Mode, chosen_for: str) -> None:
+def _adopt(context: RunContext, model: str, mode: SearchPrecision, chosen_for: str) -> None:
     entry = context.models[model].entry
-    entry.mode, entry.calibrated_for = mode, chosen_for
-    entry.modes_used = list(dict.fromkeys([*entry.modes_used, str(mode)]))
+    entry.search_precision, entry.precision_chosen_for = mode, chosen_for
+    entry.precisions_used = list(dict.fromkeys([*entry.precisions_used, str(mode)]))
     logger.info("Searching on %s in %s", model, mode)

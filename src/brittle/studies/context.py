@@ -78,8 +78,8 @@ class RunContext:
         for shard, items in groupby(self.items[skip:], self.shard):
             done: dict[str, set[float]] = {}
             table = self.store.shard(model, about.key, shard, source)
-            for row in table.select(["image", "eps", "condition"]).to_pylist():
-                if about.condition in ("", row["condition"]):
+            for row in table.select(["image", "eps", "effort"]).to_pylist():
+                if row["effort"] == about.effort:
                     done.setdefault(row["image"], set()).add(row["eps"])
             for item in items:
                 if item.id not in done:

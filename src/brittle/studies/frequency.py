@@ -106,7 +106,7 @@ def _measure_spectra(
 ) -> Iterator[list[ImageResult]]:
     for samples, clean in task.batches(runner):
         batch = task.batch(samples, clean, eps)
-        model = runner.search_model(task.mode, attack, eps, tuned=True)
+        model = runner.search_model(task.search_precision, attack, eps, tuned=True)
         pixels, tracker = last_iterate(runner, model, attack, batch)
         spectra, results = coarse_spectrum((pixels - clean).cpu().numpy()), []
         evaluations = judge(runner.exact, batch, pixels, attack.threat, attack.criterion)

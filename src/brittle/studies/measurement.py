@@ -9,7 +9,7 @@ from typing import Any
 
 from brittle.core.access import Access
 from brittle.core.errors import BrittleError
-from brittle.core.records import Description, Mode, Record
+from brittle.core.records import Description, Record, SearchPrecision
 from brittle.data.source import Item
 from brittle.engine.perturbed import Distortion, Perturb, distort, evaluate
 from brittle.engine.task import Cost, Phase, Run, Task
@@ -41,7 +41,6 @@ class Measurement:
     needs: Access = Access.LABELS
     phase: Phase = Phase.ATTACK
     follows_eps: bool = False
-    continues: bool = True  # the stored measurement of the same key, if there is one
     half_precision_epsilons: Sequence[float] = ()  # the radii at which it may use fp16 or bf16
 
     def validate(self, context: RunContext) -> None:
@@ -69,7 +68,8 @@ class Measurement:
     def models(self, context: RunContext) -> list[str]:
         """The models that get records. By default a model without the access is refused."""
         able = context.able(self.needs)
-        for name in (name for name in context.models if name not in able):
+        if unable := [name for name in context.models if name not in able]:
+            name = unable[0]
             access = context.models[name].entry.access
             raise BrittleError(
                 f"The study {self.about.study} needs {self.needs.name.lower()}, and {name} gives "
@@ -91,12 +91,12 @@ class Measurement:
 
     def load(self, context: RunContext, task: Task) -> Task:
         """Give the task its inputs, once the earlier phases have made them."""
-        settings, mode = context.settings, context.models[task.model].entry.mode
+        settings, chosen = context.settings, context.models[task.model].entry.search_precision
         task = replace(
             task,
             samples=context.samples(task.model, task.items),
             seed=settings.seed,
-            mode=Mode() if settings.protocol == "paper" else mode,
+            search_precision=SearchPrecision() if settings.protocol == "paper" else chosen,
             export=settings.export,
             keep_examples=bool(settings.out),
         )

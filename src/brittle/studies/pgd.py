@@ -1,7 +1,5 @@
 """The PGD study. Full and quick PGD can share a folder, where the quick one is `pgd_quick`."""
 
-from dataclasses import replace
-
 from brittle.attacks.quick_pgd import QuickPGD
 from brittle.store.merging import rename_study
 from brittle.studies.attack import AttackMeasurement, AttackStudy
@@ -24,7 +22,7 @@ class PGDStudy(AttackStudy):
         if quick:
             return AttackStudy("pgd", QuickPGD, QUICK, QUICK_TITLE).measurements(config)
         (pgd,) = super().measurements(config._replace(stored={}))
-        return [replace(AfterQuick(**vars(pgd)), continues=False)]
+        return [AfterQuick(**vars(pgd))]
 
 
 class AfterQuick(AttackMeasurement):

@@ -28,10 +28,9 @@ class StrongStudy(AttackStudy):
     def measurements(self, config: StudyConfig) -> list[Measurement]:
         attack, about, _ = self.configure(config)
         stored = config.stored.get(about.key)  # perhaps a user's attack, which is refused later
-        if stored and stored.adaptive:  # a lower effort has nothing to add
-            about.settings["effort"] = max(attack.effort, stored.settings["effort"])
-            attack = attack.model_copy(update={"effort": about.settings["effort"]})
-        about.condition = f"effort {attack.effort:g}"
+        if stored and stored.effort:  # a lower effort has nothing to add
+            attack = attack.model_copy(update={"effort": max(attack.effort, stored.effort)})
+        about.effort = about.settings["effort"] = attack.effort
         about.method = (
             f"{attack.method()} Any example that FGSM or PGD had found in this run counts, with no "
             "search, at its radius and every larger one."
@@ -58,13 +57,14 @@ class StrongMeasurement(Measurement):
 
         for record in records(self.about.study):
             earlier[record.image].records[record.eps] = record
-            earlier[record.image].examples += [record] * bool(record.attack)
+            if record.attack:
+                earlier[record.image].examples.append(record)
         for record in chain.from_iterable(map(records, STARTS_FROM)):
             if record.succeeded:  # its exported file stays with its own study
                 earlier[record.image].examples.append(replace(record, file="", png_fooled=None))
         for image in earlier.values():
             # A history that no record vouches for may be left from a run with other weights.
-            searched = {eps for eps, record in image.records.items() if record.trace_queries}
+            searched = {eps for eps, record in image.records.items() if record.round_passes}
             stored = store.read(image.file, _histories) or {}
             image.histories = {eps: history for eps, history in stored.items() if eps in searched}
         return replace(super().load(context, task), inputs=earlier)

@@ -96,7 +96,7 @@ def _generate(
     for samples, clean in task.batches(runner):
         unlabelled, parts = torch.tensor([sample.label is None for sample in samples]), []
         for eps in task.epsilons:
-            model = runner.search_model(task.mode, attack, eps, tuned)
+            model = runner.search_model(task.search_precision, attack, eps, tuned)
             pixels, tracker = last_iterate(runner, model, attack, task.batch(samples, clean, eps))
             if task.about.target:  # a step towards its own class would help the image
                 pixels = choose(aimed_away(samples, clean.device), pixels, clean)

@@ -89,11 +89,12 @@ class UniversalMeasurement(CrossModel):
 
     def validate(self, context: RunContext) -> None:
         shape = context.reader.space.shape
-        for saved in (saved for saved in self.saved if saved.perturbation.shape != shape):
-            raise BrittleError(
-                f"The perturbation {saved.source} has shape {saved.perturbation.shape}, but this "
-                f"run's images have {shape}. Give the --size that it was fitted at."
-            )
+        for saved in self.saved:
+            if saved.perturbation.shape != shape:
+                raise BrittleError(
+                    f"The perturbation {saved.source} has shape {saved.perturbation.shape}, but "
+                    f"this run's images have {shape}. Give the --size that it was fitted at."
+                )
         self.fitted_on = 0 if self.saved else self._fitting_images(context)
 
     def entry(self, context: RunContext) -> MeasurementEntry:
@@ -238,7 +239,7 @@ class UniversalMeasurement(CrossModel):
 def _fit(attack: Universal, tuned: bool, runner: ModelRunner, task: Task) -> Iterator[Fit]:
     """Take the task's steps of the fit, and yield its state after each."""
     (before, steps), (eps,) = task.inputs, task.epsilons
-    model = runner.search_model(task.mode, attack, eps, tuned)
+    model = runner.search_model(task.search_precision, attack, eps, tuned)
     fit = Fit(**{key: value.to(runner.device) for key, value in vars(before).items()})
     for step in steps:
         total = torch.zeros_like(fit.momentum)
