@@ -165,12 +165,10 @@ def test_the_default_has_the_quick_rows_and_strongs_worst_case():
     }
 
 
-def test_an_attack_of_the_users_may_still_be_called_strong():
-    given = {"studies": None, "eps": 0.01, "out": "run"}
-    results = run(MODEL, DATA, attacks={"strong": lambda m, x, y, eps: x}, **given)
-    assert value(results, "strong", "accuracy") == [1]
-    with pytest.raises(BrittleError, match="Choose another --out"):
-        run(MODEL, DATA, **given)
+@pytest.mark.parametrize("name", ["strong", "default", "apgd", "sigma_zero", "patch", "spatial"])
+def test_an_attack_of_the_users_cant_take_a_built_in_ones_place(name):
+    with pytest.raises(BrittleError, match=f"'{name}' can't name your attack"):
+        run(MODEL, DATA, None, attacks={name: lambda m, x, y, eps: x})
 
 
 def test_an_earlier_default_folder_resumes_and_serves_as_a_baseline(colours, command):

@@ -17,7 +17,7 @@ from brittle.models import alias_of, load_model
 from brittle.paper.plan import Plan
 from brittle.paper.toy.experiment import estimate_seconds
 from brittle.runner.progress import duration
-from brittle.studies import plan_measurements
+from brittle.studies.plan import plan_measurements
 
 EFFICIENCY = 0.7  # a network's share of the rate that plain matrix products reach
 

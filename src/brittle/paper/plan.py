@@ -13,7 +13,8 @@ from brittle.data.imagenet_c import released_folders
 from brittle.paper.evidence import IMAGENET, IMAGENET_C
 from brittle.paper.one_recipe.experiment import one_recipe_settings
 from brittle.paper.toy.settings import ToySettings
-from brittle.studies import PRESETS, plan_measurements
+from brittle.studies import PRESETS
+from brittle.studies.plan import plan_measurements
 
 TABLE_1 = ("clean", "fgsm", "pgd", "deepfool", "cw")
 ON_NEURIPS = (*TABLE_1, "transfer", "frequency", "universal")

@@ -11,7 +11,7 @@ from brittle.report.page import write_report
 from brittle.runner.cache import ModelCache
 from brittle.runner.dispatch import Dispatcher, Pool
 from brittle.runner.local import run_locally
-from brittle.runner.preflight.prepare import check_settings, prepare, register
+from brittle.runner.preflight.prepare import plan, prepare, register
 from brittle.runner.processes import ProcessPool
 from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule
@@ -38,13 +38,13 @@ def run_comparison(settings: Settings, progress: bool, report: bool = True) -> A
 
 
 def _execute(settings: Settings, store: RunStore, display: Display) -> RunContext:
-    check_settings(settings, store)
+    planned = plan(settings, store)
     device, cache, workers = choose_device(settings.device), ModelCache(settings.models), None
     if settings.distributed:
         display.status("Starting the workers")
         workers = Dispatcher(_pool(settings), settings, cache)
     with workers or nullcontext(), true_fp32(device):
-        context, measurements, selection = prepare(settings, cache, device, store, display)
+        context, measurements, selection = prepare(settings, planned, cache, device, store, display)
         context.hardware = workers.hardware() if workers else describe_device(device)
         context.on_gpus = workers.pool.on_gpus if workers else device.type != "cpu"
         context.workers = workers.pool.size if workers else 1

@@ -26,7 +26,7 @@ from brittle.engine.task import Phase, Task
 from brittle.report.page import write_report
 from brittle.runner.cache import ModelCache
 from brittle.runner.local import reading_ahead
-from brittle.runner.preflight.prepare import check_settings, prepare, register
+from brittle.runner.preflight.prepare import plan, prepare, register
 from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule, Scheduled
 from brittle.store.files import OverlayFiles
@@ -78,13 +78,13 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
     """Estimate the time that one process would take for the work that `out` lacks."""
     started = perf_counter()
     store = RunStore(OverlayFiles(out.expanduser()), str(out))
-    check_settings(settings, store)
+    planned = plan(settings, store)
     device, cache = choose_device(settings.device), ModelCache(settings.models)
     if settings.cluster:
         import_module("brittle.runner.cluster")  # which refuses if Ray is missing
     settings = settings.model_copy(update={"out": out, "workers": None, "cluster": None})
     with Display(progress) as display, true_fp32(device):
-        context, measurements, selection = prepare(settings, cache, device, store, display)
+        context, measurements, selection = prepare(settings, planned, cache, device, store, display)
         context.hardware, context.on_gpus = describe_device(device), device.type != "cpu"
         manifest = register(context, measurements, selection)
         left = Schedule(context, measurements, manifest, Display(False)).remaining()

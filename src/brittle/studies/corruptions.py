@@ -27,7 +27,7 @@ from brittle.engine.perturbed import Distortion, Perturb, distort, evaluate
 from brittle.engine.task import Phase, Task
 from brittle.studies.base import Study, StudyConfig
 from brittle.studies.context import RunContext
-from brittle.studies.measurement import Measurement, under_conditions
+from brittle.studies.measurement import Measurement, Shape, ShapedConditions, under_conditions
 
 GROUPS = {"standard": STANDARD, "extra": EXTRA, "all": tuple(ALEXNET_ERRORS)}
 Cache = dict[Item, dict[str, Tensor]]  # 8-bit pixels, by image and condition
@@ -67,8 +67,6 @@ class CorruptionsStudy(Study):
                 missing = [condition for condition in wanted if condition not in folders]
                 lacks = "array" if arrays else "folder"
                 raise BrittleError(f"{run.data} has no {lacks} for {some_of(missing, 4)}.")
-            space = ImageSpace(config.shape, 1.0)
-            conditions = {c: _released(folders[c], c, space) for c in present}
             title = "Released corruptions" if arrays else "ImageNet-C"
             settings = {"conditions": present}
             method = "The released files, as they are."
@@ -87,8 +85,10 @@ class CorruptionsStudy(Study):
             view=view,
             settings=settings,
         )
-        usual = vars(under_conditions(about, conditions))
-        return [(Released if folders else Generated)(**usual, conditions=conditions)]
+        if folders:
+            paths = {condition: folders[condition] for condition in present}
+            return [Released(about=about, passes=len(paths), paths=paths)]
+        return [Generated(**vars(under_conditions(about, conditions)), conditions=conditions)]
 
 
 @dataclass(kw_only=True)
@@ -124,8 +124,14 @@ class Generated(Measurement):
 
 
 @dataclass(kw_only=True)
-class Released(Measurement):
-    conditions: dict[str, Distortion]
+class Released(ShapedConditions):
+    paths: dict[str, Path]  # of each condition's folder or array
+    conditions: dict[str, Distortion] = field(init=False)
+
+    def set_shape(self, shape: Shape) -> None:
+        space = ImageSpace(shape, 1.0)
+        self.conditions = {name: _released(path, name, space) for name, path in self.paths.items()}
+        self.use(self.conditions)
 
     def validate(self, context: RunContext) -> None:
         if not (folders := released_folders(context.reader.source.name)):
@@ -168,7 +174,8 @@ def _cached(conditions: dict[str, Distortion], cache: Cache) -> Perturb:
 
 def _names(written: Sequence[str]) -> list[str]:
     asked = {name for word in written for name in GROUPS.get(word.casefold(), [word.casefold()])}
-    for name in sorted(asked - ALEXNET_ERRORS.keys()):
+    if unknown := asked - ALEXNET_ERRORS.keys():
+        name = min(unknown)
         hint = did_you_mean(name, ALEXNET_ERRORS) or f" They are: {', '.join(ALEXNET_ERRORS)}."
         raise BrittleError(f"There is no corruption {name!r}.{hint}")
     return [name for name in ALEXNET_ERRORS if name in asked]

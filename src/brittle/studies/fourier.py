@@ -1,6 +1,7 @@
 """Yin et al.'s heat map: the error when one frequency is added to each image."""
 
 import math
+from dataclasses import dataclass
 
 from pydantic import Field
 
@@ -9,7 +10,7 @@ from brittle.core.records import Description
 from brittle.distortions.frequency import with_wave
 from brittle.engine.perturbed import Distortion
 from brittle.studies.base import Study, StudyConfig
-from brittle.studies.measurement import Measurement, under_conditions
+from brittle.studies.measurement import Measurement, Shape, ShapedConditions
 
 
 class FourierOptions(Options):
@@ -27,7 +28,17 @@ class FourierStudy(Study):
     options = FourierOptions
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
-        options, (_, height, width) = FourierOptions.read(config.options, "fourier."), config.shape
+        options = FourierOptions.read(config.options, "fourier.")
+        about = Description(study="fourier", kind="fourier", title="Fourier sensitivity", method="")
+        return [Waves(about=about, passes=options.grid**2 / 2, options=options)]
+
+
+@dataclass(kw_only=True)
+class Waves(ShapedConditions):
+    options: FourierOptions
+
+    def set_shape(self, shape: Shape) -> None:
+        options, (_, height, width) = self.options, shape
         strength = options.strength or 15.7 * math.sqrt(height * width) / 224
         half = options.grid // 2
         shares = [k / half * options.reach for k in range(-half, half + 1)]
@@ -38,15 +49,12 @@ class FourierStudy(Study):
             for across in acrosses
             if (down, across) >= (0, 0)  # the other half are the same frequencies
         }
-        about = Description(
-            study="fourier",
-            kind="fourier",
-            title="Fourier sensitivity",
-            method=f"Each cell adds one wave, of L2 norm {strength:.3g} a channel, to every image. "
-            "Low frequencies are in the middle, and bright cells are those that hurt the model.",
-            settings={**options.model_dump(), "strength": strength},
+        self.about.method = (
+            f"Each cell adds one wave, of L2 norm {strength:.3g} a channel, to every image. "
+            "Low frequencies are in the middle, and bright cells are those that hurt the model."
         )
-        return [under_conditions(about, conditions)]
+        self.about.settings |= {**options.model_dump(), "strength": strength}
+        self.use(conditions)
 
 
 def _cycles(shares: list[float], side: int) -> list[int]:

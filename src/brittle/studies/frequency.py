@@ -1,7 +1,7 @@
 """The paper's Figure 4, accuracy under frequency filters, and the spectra of perturbations."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
@@ -22,7 +22,7 @@ from brittle.engine.perturbed import Distortion
 from brittle.engine.task import Task
 from brittle.studies.base import Study, StudyConfig
 from brittle.studies.context import RunContext
-from brittle.studies.measurement import Measurement, under_conditions
+from brittle.studies.measurement import Measurement, Shape, ShapedConditions
 
 # Of the image's side. What a high-pass leaves is already little when it starts low.
 SHARES = {
@@ -53,21 +53,30 @@ class FrequencyStudy(Study):
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
         options = FrequencyOptions.read(config.options, "frequency.")
-        side, conditions = max(config.shape[1:]), {}
-        for kind in options.filters:
-            usual = (2 * round(share * side / 2 + 1e-9) for share in SHARES[kind])
-            for width in sorted(options.bandwidths or usual):
-                conditions[f"{kind}/{width}"] = _filter(kind, width)
         about = Description(
             study="frequency",
             kind="frequency",
             title="Frequency filters",
             method="A low-pass keeps a central square of the spectrum; a high-pass removes one. "
             "A model that stays accurate under narrow low-passes leans on low frequencies.",
-            settings={"filters": list(conditions)},
         )
-        filters = under_conditions(about, conditions)
+        passes = len(options.filters) * len(options.bandwidths or SHARES["low_pass"])
+        filters = Filters(about=about, passes=passes, options=options)
         return [filters, _spectrum(options)] if options.spectrum_steps else [filters]
+
+
+@dataclass(kw_only=True)
+class Filters(ShapedConditions):
+    options: FrequencyOptions
+
+    def set_shape(self, shape: Shape) -> None:
+        side, conditions = max(shape[1:]), {}
+        for kind in self.options.filters:
+            usual = (2 * round(share * side / 2 + 1e-9) for share in SHARES[kind])
+            for width in sorted(self.options.bandwidths or usual):
+                conditions[f"{kind}/{width}"] = _filter(kind, width)
+        self.about.settings["filters"] = list(conditions)
+        self.use(conditions)
 
 
 def _filter(kind: str, bandwidth: int) -> Distortion:

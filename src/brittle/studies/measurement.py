@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -25,6 +25,7 @@ SUITED = {
     "labels": "boundary, hopskipjump and spatial",
 }
 
+Shape = tuple[int, int, int]  # channels, height and width
 Progress = Generator[int, None, None]  # yields often, with how many more images or steps are done
 
 
@@ -42,6 +43,9 @@ class Measurement:
     phase: Phase = Phase.ATTACK
     follows_eps: bool = False
     half_precision_epsilons: Sequence[float] = ()  # the radii at which it may use fp16 or bf16
+
+    def set_shape(self, shape: Shape) -> None:
+        """Settle what depends on the images' shape, which is unknown when a command is planned."""
 
     def validate(self, context: RunContext) -> None:
         """Refuse images or a folder that don't suit the measurement, before any model is tried."""
@@ -142,6 +146,17 @@ def under_conditions(about: Description, conditions: Mapping[str, Distortion]) -
     """The measurement that classifies each image under each condition."""
     run = partial(evaluate, partial(distort, conditions))
     return Measurement(about=about, run=run, passes=len(conditions))
+
+
+@dataclass(kw_only=True)
+class ShapedConditions(Measurement):
+    """Like `under_conditions`, for conditions that `set_shape` makes and hands to `use`."""
+
+    run: Run = field(init=False)
+
+    def use(self, conditions: Mapping[str, Distortion]) -> None:
+        ready = under_conditions(self.about, conditions)
+        self.run, self.passes = ready.run, ready.passes
 
 
 @dataclass(kw_only=True)

@@ -25,34 +25,39 @@ from brittle.runner.preflight.radii import breaking_radii, spanning_radii
 from brittle.runner.preflight.space import new_space, preprocessing_cost, stored_space, wanted_by
 from brittle.runner.progress import Display
 from brittle.store.manifest import DataEntry, Invocation, Manifest, Note
-from brittle.store.merging import check_model, check_same, merge, refuse
+from brittle.store.merging import check_measurement, check_model, check_same, merge, refuse
 from brittle.store.run import RunStore
-from brittle.studies import check_source, plan_measurements
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
+from brittle.studies.pgd import AfterQuick
+from brittle.studies.plan import check_source, plan_measurements
 
 logger = logging.getLogger(__name__)
 
 LIBRARIES = ("brittle", "torch", "torchvision", "timm", "transformers", "pillow", "numpy", "scipy")
 
 
-def check_settings(settings: Settings, store: RunStore) -> None:
-    """Refuse a slip in the settings, or a clash with the folder's, before anything loads."""
+def plan(settings: Settings, store: RunStore) -> list[Measurement]:
+    """Plan the command's measurements. A slip in its settings is refused before anything loads."""
     if NOISE in settings.models:
         raise BrittleError(f"{NOISE!r} names the control for universal perturbations, not a model.")
     if (before := store.manifest()) is None:
-        plan_measurements(settings)
-        return
+        return plan_measurements(settings)
     logger.info("Resuming %s, which holds %s", store.name, ", ".join(before.measurements))
     check_same(store.name, "the seed", before.seed, settings.seed, f"pass --seed {before.seed}")
     if before.data.restricted != settings.restrict_classes:
         how, way_out = ("with", "pass") if before.data.restricted else ("without", "leave out")
         refuse(store.name, f"{how} --restrict-classes", f"{way_out} that flag")
-    plan_measurements(settings, before.data.shape, before.measurements, store.name)
+    return plan_measurements(settings, before.measurements)
 
 
 def prepare(
-    settings: Settings, cache: ModelCache, device: torch.device, store: RunStore, display: Display
+    settings: Settings,
+    measurements: list[Measurement],
+    cache: ModelCache,
+    device: torch.device,
+    store: RunStore,
+    display: Display,
 ) -> tuple[RunContext, list[Measurement], Selection]:
     """Check the images and try the models. Nothing is written, so a refusal leaves no trace."""
     before = store.manifest()
@@ -61,18 +66,20 @@ def prepare(
     source = open_source(settings.data, Choices.of(settings))
     check_source(source, settings)
     cache.texts.names = source.classes
-    selection, wanted = select_images(source, settings, store), []
-    for name in reversed(settings.models):  # ends with the first model in hand
-        display.status(f"Loading {name}")
-        wanted.append(wanted_by(cache.get(name).checkpoint, source))
+    selection = select_images(source, settings, store)
     if before:
         space = stored_space(settings, source, selection.survey, before.data, store.name)
     else:
+        wanted = []
+        for name in reversed(settings.models):  # ends with the first model in hand
+            display.status(f"Loading {name}")
+            wanted.append(wanted_by(cache.get(name).checkpoint, source))
         space = new_space(settings, source, selection.survey, wanted)
 
     reader = PixelReader(source, space, selection.survey.digests)
     context = RunContext(settings, store, reader, selection.items, stored)
-    measurements, chosen = _validated(context), before.auto_eps if before else {}
+    _validate(measurements, context)
+    chosen = before.auto_eps if before else {}
     breaking: dict[str, list[list[float]]] = {n: [] for n in settings.auto_norms if n not in chosen}
     for name in settings.models:
         display.status(f"Trying {name} on clean images")
@@ -87,18 +94,22 @@ def prepare(
         chosen = chosen | {norm: spanning_radii(found, norm) for norm, found in breaking.items()}
         context.auto_eps = {norm: chosen[norm] for norm in settings.auto_norms}
         context.settings = settings.with_radii(context.auto_eps)
-        measurements = _validated(context)
+        measurements = plan_measurements(context.settings, stored)  # now with their radii
+        _validate(measurements, context)
     for measurement in measurements:
         measurement.check_models(context)
     return context, measurements, selection
 
 
-def _validated(context: RunContext) -> list[Measurement]:
-    shape, folder = context.reader.space.shape, context.store.name
-    measurements = plan_measurements(context.settings, shape, context.stored, folder)
+def _validate(measurements: list[Measurement], context: RunContext) -> None:
+    """Refuse measurements that don't suit the images, or disagree with the folder's."""
+    for measurement in measurements:
+        measurement.set_shape(context.reader.space.shape)
+        about = measurement.about
+        if about.key in context.stored and not isinstance(measurement, AfterQuick):
+            check_measurement(context.store.name, context.stored[about.key], about.settings)
     for measurement in measurements:
         measurement.validate(context)
-    return measurements
 
 
 def _try_model(

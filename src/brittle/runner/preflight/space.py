@@ -18,10 +18,10 @@ from brittle.models.classifier import Checkpoint
 from brittle.models.preprocessing import Preprocessing
 from brittle.store.manifest import DataEntry
 from brittle.store.merging import check_same, refuse
-from brittle.studies import USUAL_SHAPE
 from brittle.studies.context import RunContext
 
 COST_IMAGES = 100
+USUAL_SHAPE = (3, 224, 224)
 
 
 class Wanted(NamedTuple):
