@@ -44,6 +44,7 @@ COMMANDS = {
     },
     "quick": {"studies": "quick", "eps": RADII["linf"], "export": "png"},
     "quick-l2": {"studies": "quick", "norm": "l2", "eps": RADII["l2"], "export": "exact"},
+    "strong-last-rounds": {"studies": "strong", "eps": 0.008, "settings": {"strong.effort": 1e9}},
     "random-start": {"studies": "pgd", "eps": 0.01, "settings": {"pgd.random_start": True}},
     "square-fixed-schedule": {
         "studies": "square",
@@ -90,7 +91,12 @@ def test_the_records_are_the_golden_ones(name):
         pd.read_csv(io.StringIO(records(name, "run"))),
         pd.read_csv(FOLDER / f"{name}.csv"),
     )
-    pd.testing.assert_frame_equal(found, golden, rtol=2e-3, atol=1e-6)
+    efforts = list(golden.filter(like="round_efforts"))
+    pd.testing.assert_frame_equal(
+        found.drop(columns=efforts), golden.drop(columns=efforts), rtol=2e-3, atol=1e-6
+    )
+    # An effort divides by a difference of margins, which can be all rounding. Its inverse is stable.
+    pd.testing.assert_frame_equal(1 / found[efforts], 1 / golden[efforts], rtol=2e-3, atol=1e-3)
 
 
 def test_a_seed_depends_on_its_key_and_on_the_types_in_it():

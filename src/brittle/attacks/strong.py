@@ -15,7 +15,7 @@ from torch import Tensor
 
 from brittle.attacks.apgd import APGD
 from brittle.attacks.base import AdaptiveCascade, History, IterativeAttack, Stage, Targetable
-from brittle.attacks.linearisation import Linearisation
+from brittle.attacks.linearisation import ROUNDING, Linearisation
 from brittle.attacks.margin_pgd import MarginPGD, Start
 from brittle.attacks.pgd import PGD
 from brittle.attacks.sparse_rs import SparseRS
@@ -128,6 +128,8 @@ class Strong(AdaptiveCascade, Targetable):
             return
         plan = (FIRST, *LATER)[done]
         disagreement = yield from self._later(plan, history) if done else self._first(history)
+        # Less than this is rounding, and whether that comes to zero depends on the processor.
+        disagreement = max(disagreement, ROUNDING * history.clean_margin)
         gain = plan.share * (history.clean_margin - history.margin) + plan.factor * disagreement
         if history.distrusts_gradient or not gain > 0:
             history.efforts.append(0)
