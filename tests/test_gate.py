@@ -44,12 +44,12 @@ def test_only_a_significant_fall_fails(command):
 def test_a_run_needs_nine_in_ten_of_the_earlier_runs_images(command):
     run({"m": MODEL}, DATA, eps=RADII, out="old")
     run({"m": MODEL}, DATA, eps=RADII, out="new", limit=71)
-    code, _, err = command("check", "new", "--against", "old")
-    assert (code, "71 of its 80" in err) == (1, True)
+    code, out, _ = command("check", "new", "--against", "old")
+    assert (code, "71 of its 80" in out) == (3, True)
     assert command("check", "old", "--against", "new")[0] == 0
     run({"m": MODEL}, DATA, "clean", out="new")  # all the images, but no more of them attacked
-    code, _, err = command("check", "new", "--against", "old")
-    assert (code, "71 of its 80" in err) == (1, True)
+    code, out, _ = command("check", "new", "--against", "old")
+    assert (code, "71 of its 80" in out) == (3, True)
 
 
 def test_the_radii_must_be_the_same_but_not_their_order(command):
@@ -59,7 +59,7 @@ def test_the_radii_must_be_the_same_but_not_their_order(command):
     manifest["measurements"]["pgd-linf"]["settings"]["eps"].reverse()
     Path("new/run.json").write_text(json.dumps(manifest))
     assert command("check", "new", "--against", "old")[0] == 0
-    assert "other attacks, radii" in command("check", "more", "--against", "old")[2]
+    assert "other attacks, radii" in command("check", "more", "--against", "old")[1]
 
 
 def test_the_worst_case_is_set_against_the_earlier_worst_case(command):
@@ -104,27 +104,53 @@ def test_an_accuracy_that_may_flatter_passes_only_when_allowed(doubt, change, co
 
 
 @pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "nothing to check"),
+        (["--min-accuracy", 40], "less than or equal to 1"),
+        (["--min-accuracy", 0, "--model", "x"], "no model 'x'"),
+    ],
+)
+def test_a_check_that_would_mean_nothing_is_an_error(arguments, message, command):
+    run({"m": MODEL}, DATA, eps=RADII, out="run")
+    code, _, err = command("check", "run", *arguments)
+    assert (code, message in err) == (1, True), err
+
+
+@pytest.mark.parametrize(
     ("other", "arguments", "message"),
     [
-        ({}, [], "nothing to check"),
-        ({}, ["--min-accuracy", 40], "less than or equal to 1"),
         ({}, ["--min-accuracy", 0, "--eps", 0.1], "Choose --eps among them"),
-        ({}, ["--min-accuracy", 0, "--model", "x"], "no model 'x'"),
         ({}, ["--min-accuracy", 0, "--norm", "l2"], "met no attack in l2"),
         ({"studies": "fgsm"}, ["--against", "other"], "other attacks"),
         ({"data": labelled(MODEL, 80, seed=3)}, ["--against", "other"], "doesn't share its images"),
     ],
 )
-def test_a_check_that_would_mean_nothing_is_an_error(other, arguments, message, command):
+def test_missing_results_fail_in_every_format(other, arguments, message, command):
     given = {"models": {"m": MODEL}, "data": DATA, "eps": RADII}
     run(**given, out="run")
     if other:
         run(**given | other, out="other")
-    code, _, err = command("check", "run", *arguments)
-    assert (code, message in err) == (1, True), err
+    for output in ([], ["--json"], ["--markdown", "check.md"]):
+        code, out, _ = command("check", "run", *arguments, *output)
+        assert (code, message in out) == (3, True), out
+
+
+@pytest.mark.usefixtures("few_rounds")
+@pytest.mark.parametrize("own", [{}, {"eps": 0.004}, {"norm": "l2"}])
+def test_two_runs_of_which_only_one_has_strong_fail_as_missing(own, command):
+    settings = {f"{study}.{key}": its for study in ("fgsm", "pgd") for key, its in own.items()}
+    for out, studies in (("with", "quick,strong"), ("without", "quick")):
+        run(MODEL, DATA, studies, settings=settings, limit=12, out=out)
+    for new, old in (("with", "without"), ("without", "with")):
+        code, out, _ = command("check", new, "--against", old, "--json")
+        failed = [check for check in json.loads(out)["checks"] if check["result"] != "warn"]
+        assert (code, [check["reason"] for check in failed]) == (3, ["missing"])
+    assert command("check", "with", "--against", "with")[0] == 0
 
 
 def test_an_unfinished_run_does_not_pass(command):
     run(MODEL, DATA, "quick", eps=RADII, out="run")
     next(Path("run/records").glob("pgd*")).unlink()
-    assert "unfinished" in command("check", "run", "--min-accuracy", 0)[2]
+    code, out, _ = command("check", "run", "--min-accuracy", 0)
+    assert (code, "unfinished" in out) == (3, True)

@@ -130,7 +130,7 @@ def test_an_unfinished_run_fails(broken, command):
     next(Path(broken, "records").glob("pgd*")).unlink()
     code, out, _ = command(*DROP, 0.9)
     assert (code, f"FAIL  {broken} is unfinished" in out) == (3, True)
-    assert command("check", "new", "--against", "old")[0] == 1
+    assert command("check", "new", "--against", "old")[0] == 3
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -273,12 +273,12 @@ def test_the_manuals_recipe_passes_the_same_model_and_stops_a_worse_one(command,
     assert "the model is worse" in Path("check.md").read_text(encoding="utf-8")
 
 
-def test_a_few_missing_images_are_a_warning_and_many_an_error(command):
+def test_a_few_missing_images_are_a_warning_and_many_a_failure(command):
     for out, limit in (("old", 200), ("most", 190), ("half", 100)):
         run({"m": MODEL}, DATA, eps=0.002, limit=limit, out=out)
     code, out, _ = command("check", "most", "--against", "old")
     assert code == 0 and "only 190 of the 200 images" in out
-    assert command("check", "half", "--against", "old")[0] == 1
+    assert command("check", "half", "--against", "old")[0] == 3
 
 
 def test_rotations_need_no_gradient_attack(command):

@@ -171,29 +171,15 @@ def test_an_attack_of_the_users_cant_take_a_built_in_ones_place(name):
         run(MODEL, DATA, None, attacks={name: lambda m, x, y, eps: x})
 
 
-def test_an_earlier_default_folder_resumes_and_serves_as_a_baseline(colours, command):
+def test_an_earlier_default_folder_resumes(colours, command):
     """The first release's default was the quick preset, in a folder of the same name."""
     flags = [*colours[:-2], "--eps", "1/255,4/255"]
     folder = Path(command("compare", *flags, "--study", "quick")[1].split()[-1]).parent
     before = pd.read_parquet(folder / "records")
-    command("compare", *flags, "--study", "quick", "--out", "old")
     assert command("compare", *flags)[0] == 0
     assert pd.read_parquet(folder / "records").query("study != 'strong'").equals(before)
     assert "strong-linf" in json.loads((folder / "run.json").read_text())["measurements"]
-    code, out, _ = command("check", folder, "--against", "old")
-    assert (code, "warn  Only one run has the strong study" in out) == (0, True)
     assert "warn" not in command("check", folder, "--against", folder)[1]
-
-
-@pytest.mark.usefixtures("few_rounds")
-def test_against_an_earlier_default_what_strong_alone_breaks_is_no_fall(command):
-    given = {"models": {"m": Wrapped(MODEL, MASKS["reversed gradient"])}, "eps": 0.02, "data": DATA}
-    with pytest.warns(UserWarning, match="gradient-free"):
-        new = run(**given, studies=None, out="new")
-    old = run(**given, studies="quick", out="old")
-    assert value(new, "worst_case", "accuracy")[0] < value(old, "worst_case", "accuracy")[0] - 0.3
-    code, out, _ = command("check", "new", "--against", "old", "--allow", "gradient_free")
-    assert (code, out.count("+0.0 points")) == (0, 2)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -236,15 +222,6 @@ def test_full_pgd_after_the_default_is_not_credited_with_quick_pgds_examples():
     broken = results.summary.query("metric == 'broken'").set_index("condition").value
     for study in ("pgd", "pgd_quick"):
         assert broken[study] == by_image(results, study).eq(False).sum(axis=None)
-
-
-@pytest.mark.parametrize("own", [{"eps": 0.004}, {"norm": "l2"}])
-def test_against_an_earlier_default_whose_studies_had_their_own_radii(own, command):
-    settings = {f"{study}.{key}": its for study in ("fgsm", "pgd") for key, its in own.items()}
-    run(MODEL, DATA, None, settings=settings, out="new")
-    old = run(MODEL, DATA, "quick", settings=settings, out="old")
-    code, out, _ = command("check", "new", "--against", "old")
-    assert (code, out.count("+0.0 points")) == (0, 1 + len(value(old, "pgd", "accuracy")))
 
 
 @pytest.mark.usefixtures("few_rounds")

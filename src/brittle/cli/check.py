@@ -8,9 +8,6 @@ import typer
 from brittle.cli.flags import Folder, option, switch
 from brittle.core.errors import BrittleError
 
-# With only these, missing results are an error, which programs may rely on, and not a failure.
-FIRST_FLAGS = {"min_accuracy", "against", "model", "eps", "norm", "allow"}
-
 
 def check(
     folder: Folder,
@@ -61,10 +58,9 @@ def check(
         "allow": allow or None,
     }
     given = {key: value for key, value in flags.items() if value is not None}
-    missing_fails = bool(config or as_json or markdown or given.keys() - FIRST_FLAGS)
     try:
         rules = read_rules(config, given) if config else [read_rule(given)]
-        checks = check_run(folder, rules, missing_fails)
+        checks = check_run(folder, rules)
     except BrittleError as error:
         if markdown:  # or an earlier pass would stay there
             _write(markdown, output.as_markdown([Check(result="fail", text=str(error))]))

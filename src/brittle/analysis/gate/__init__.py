@@ -12,8 +12,8 @@ from brittle.analysis.gate.rules import Rule
 from brittle.core.errors import BrittleError, did_you_mean
 
 
-def check_run(folder: Path, rules: Sequence[Rule], missing_fails: bool) -> list[Check]:
-    """Apply each rule, which missing results fail if `missing_fails`, and otherwise raise."""
+def check_run(folder: Path, rules: Sequence[Rule]) -> list[Check]:
+    """Apply each rule. A rule fails if the results that it is about are missing."""
     opened = cache(open_run)
     checks: list[Check] = []
     for rule in rules:
@@ -21,15 +21,14 @@ def check_run(folder: Path, rules: Sequence[Rule], missing_fails: bool) -> list[
             for check in _apply(rule, opened(folder), opened):
                 checks.append(check)  # one by one, to keep those before a missing result
         except MissingResults as error:
-            if not missing_fails:
-                raise
             checks.append(Check(result="fail", reason="missing", text=str(error)))
     return list(dict.fromkeys(checks))
 
 
 def _apply(rule: Rule, run: Run, opened: Callable[[Path], Run]) -> Iterator[Check]:
-    for name in (name for name in rule.model if name not in run.names):
-        raise BrittleError(f"The run has no model {name!r}.{did_you_mean(name, run.names)}")
+    for name in rule.model:
+        if name not in run.names:
+            raise BrittleError(f"The run has no model {name!r}.{did_you_mean(name, run.names)}")
     if rule.min_accuracy is not None:
         points = select(run, rule, [rule.study])
         yield from trust_checks(run, points, rule.allow)

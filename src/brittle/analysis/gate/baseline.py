@@ -1,18 +1,16 @@
 """Pairs a run's points with an earlier run's, if the two were measured alike."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from brittle.analysis.curves import Curve, worst_cases
+from brittle.analysis.curves import Curve
 from brittle.analysis.gate.checks import Check, MissingResults
 from brittle.analysis.gate.points import (
     Point,
     Run,
-    attacks_behind,
     clean_point,
     corruption_cells,
     corruption_point,
@@ -42,28 +40,19 @@ def studies(rule: Rule, run: Run, old: Run) -> list[str]:
 def paired(
     points: Sequence[Point], run: Run, old: Run, rule: Rule
 ) -> tuple[list[Pair], list[Check]]:
-    """Return the pairs, and a warning if they leave out an attack or images."""
+    """Return the pairs, and a warning if they leave out images."""
     _check_same_images(run, old)
-    attacked, warnings = [point for point in points if point.radius is not None], []
-    if attacked and not rule.attack_norm:
-        for norm in _worst_cases(old).keys() - _worst_cases(run).keys():
-            raise MissingResults(f"Only {old.folder} has attacks in {norm}. Choose with --norm.")
-    # `max_drop` needs the same attacks in both, or it could pass a fall that only `strong` shows.
-    if attacked and rule.max_drop is None and _only_one_has_strong(attacked, run, old):
-        text = "Only one run has the strong study, so this compares the attacks that both have."
-        warnings.append(Check(result="warn", text=text))
-        run, old = _without_strong(run), _without_strong(old)
-        points = [
-            point if point.radius is None else point.under(_worst_cases(run)[point.about.norm])
-            for point in points
-            if point.radius is None or attacks_behind(run.analysis, point)
-        ]
+    attacked = any(point.radius is not None for point in points)
+    lacking = sorted(_worst_cases(old).keys() - _worst_cases(run).keys())
+    if attacked and lacking and not rule.attack_norm:
+        norms = some_of(lacking)
+        raise MissingResults(f"Only {old.folder} has attacks in {norms}. Choose with --norm.")
     shared = pd.Index([entry.image for entry in set(run.images) & set(old.images)])
     pairs = [_pair(point, run, old, shared) for point in points]
     if len(shared) < len(old.images):
         text = f"This run has only {len(shared)} of the {len(old.images)} images of {old.folder}."
-        warnings.append(Check(result="warn", text=text))
-    return pairs, warnings
+        return pairs, [Check(result="warn", text=text)]
+    return pairs, []
 
 
 def unmatched(pairs: Sequence[Pair], old: Run, rule: Rule) -> Iterator[Check]:
@@ -158,20 +147,3 @@ def _corruptions(run: Run, model: str, point: Point) -> Any:
 
 def _worst_cases(run: Run) -> dict[str, Curve]:
     return {curve.about.norm: curve for curve in run.analysis.worst_cases}
-
-
-def _only_one_has_strong(points: Sequence[Point], run: Run, old: Run) -> bool:
-    """Whether just one of the runs has `strong`, and other attacks are left to compare."""
-    now, before = (any(c.about.adaptive for c in r.analysis.all_attacks) for r in (run, old))
-    left = {
-        p.model for p in points for c in attacks_behind(run.analysis, p) if not c.about.adaptive
-    }
-    return now != before and left == {point.model for point in points}
-
-
-def _without_strong(run: Run) -> Run:
-    """The run with its worst cases taken over every attack but `strong`."""
-    reduced = copy(run.analysis)
-    reduced.all_attacks = [curve for curve in reduced.all_attacks if not curve.about.adaptive]
-    reduced.worst_cases = worst_cases(reduced.clean, reduced.all_attacks)
-    return replace(run, analysis=reduced)

@@ -103,8 +103,9 @@ def select(run: Run, rule: Rule, studies: Sequence[str]) -> list[Point]:
         return points
     members = run.images_of(rule.class_name)
     points = [replace(point.among(members), class_name=rule.class_name) for point in points]
-    for point in (point for point in points if point.right.empty):
-        raise MissingResults(f"{point}: no image of this class has a result.")
+    for point in points:
+        if point.right.empty:
+            raise MissingResults(f"{point}: no image of this class has a result.")
     return points
 
 

@@ -77,15 +77,17 @@ def read_rule(written: Mapping[str, Any]) -> Rule:
     if rule.corruption and rule.corruption not in ALEXNET_ERRORS:
         hint = did_you_mean(rule.corruption, ALEXNET_ERRORS)
         raise BrittleError(f"There is no corruption {rule.corruption!r}.{hint}")
-    for name in set(rule.allow) - set(ALLOWABLE):
-        raise BrittleError(f"--allow takes {', '.join(ALLOWABLE)}, not {name!r}.")
+    for name in rule.allow:
+        if name not in ALLOWABLE:
+            raise BrittleError(f"--allow takes {', '.join(ALLOWABLE)}, not {name!r}.")
     return rule
 
 
 def read_rules(file: Path, flags: Mapping[str, Any]) -> list[Rule]:
     """Read a file's rules, with the given `flags` in place of their keys."""
-    for key in (key for key in flags if key not in BESIDE_A_FILE):
-        raise BrittleError(f"With --config, write {key} in a [[check]] table of {file}.")
+    for key in flags:
+        if key not in BESIDE_A_FILE:
+            raise BrittleError(f"With --config, write {key} in a [[check]] table of {file}.")
     rules = []
     for number, table in enumerate(_tables(file), 1):
         try:
