@@ -9,9 +9,12 @@ INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "pl
 def is_library(module: str) -> bool:
     """Whether this imported module is part of Python, Brittle or an installed package."""
     package = module.partition(".")[0]
-    file = _file_of(module) or _file_of(package)
-    installed = file.startswith(INSTALLED) or "site-packages" in file or "dist-packages" in file
-    return installed or package in ("brittle", *sys.builtin_module_names)
+    built_in = package in ("brittle", *sys.builtin_module_names)
+    return built_in or is_installed(_file_of(module) or _file_of(package))
+
+
+def is_installed(file: str) -> bool:
+    return file.startswith(INSTALLED) or "site-packages" in file or "dist-packages" in file
 
 
 def _file_of(module: str) -> str:
