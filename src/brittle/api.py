@@ -1,22 +1,27 @@
-"""`brittle.compare`, and the `Results` that it returns."""
+"""`brittle.compare` and `brittle.load`, and the `Results` that they return."""
 
 import io
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from rich.console import Console
 
-from brittle.analysis.analyse import Analysis
+from brittle.analysis.analyse import Analysis, analyse
+from brittle.analysis.metrics import headline_metrics
 from brittle.analysis.ranking import rankings
 from brittle.analysis.scorecard import scorecard
 from brittle.config.settings import Settings, gather_settings
+from brittle.core.errors import BrittleError, some_of
 from brittle.report.methods import methods
 from brittle.report.page import notebook_html
 from brittle.report.terminal import print_results
 from brittle.runner.comparison import run_comparison
+from brittle.store.files import DiskFiles
+from brittle.store.run import RunStore
 
 
 class Results:
@@ -49,6 +54,19 @@ class Results:
     def scorecard(self) -> pd.DataFrame:
         """A row for each model or group, with all that was measured, as in scorecard.csv."""
         return scorecard(self._analysis).frame()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Each model's headline figures by name, for a training logger.
+
+        A key is MODEL/STUDY/NORM/RADIUS/METRIC, without the parts that don't apply. Accuracies are
+        shares, and a radius of 8/255 is written 8_255. A figure with no finite value is left out.
+
+        Example:
+            >>> brittle.compare({"net": net}, (images, labels), eps="8/255").metrics
+            {'net/clean/accuracy': 0.94, 'net/worst_case/linf/8_255/accuracy': 0.41}
+        """
+        return headline_metrics(self._analysis)
 
     @property
     def verdict(self) -> str:
@@ -137,9 +155,41 @@ def compare(
     flags["device"] = None if device is None else str(device)
     flags["export"] = "exact" if export is True else export or None
     gathered = gather_settings(flags.pop("models"), config, settings, **flags)
-    analysis = run_comparison(gathered, progress)
+    return _with_warnings(run_comparison(gathered, progress))
+
+
+def load(folder: str | os.PathLike[str]) -> Results:
+    """Read a finished run's results. It loads no model and no data, and writes nothing.
+
+    Args:
+        folder: The run folder, as it was given to `out=` or `--out`.
+
+    Raises:
+        BrittleError: If the folder holds no run, or one that is damaged or unfinished.
+
+    Example:
+        >>> brittle.load("runs/today").metrics["net/clean/accuracy"]
+        0.94
+    """
+    path = Path(folder).expanduser()
+    if not (path / "run.json").is_file():
+        inside = sorted(str(file.parent) for file in path.glob("*/run.json"))
+        advice = "Give the folder that a run wrote with out= or --out."
+        if inside:
+            advice = f"Give one of the runs inside it: {some_of(inside)}."
+        raise BrittleError(f"{folder} is not a run folder, since it has no run.json. {advice}")
+    analysis = analyse(RunStore(DiskFiles(path), str(folder)))
+    if any(note.gap == "unfinished" for note in analysis.notes):
+        raise BrittleError(
+            f"{folder} is unfinished. Run its command again to finish it, or see what it has so "
+            "far with brittle report."
+        )
+    return _with_warnings(analysis)
+
+
+def _with_warnings(analysis: Analysis) -> Results:
     # A script that reads only the summary must still hear of a problem with its input.
     for note in analysis.notes:
         if note.model or note in analysis.manifest.data.notes:
-            warnings.warn(str(note), stacklevel=2)
+            warnings.warn(str(note), stacklevel=3)
     return Results(analysis)

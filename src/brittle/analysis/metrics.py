@@ -1,0 +1,33 @@
+"""A run's headline figures, as flat names and numbers."""
+
+import math
+from collections.abc import Iterator
+
+from brittle.analysis.analyse import Analysis
+from brittle.analysis.curves import Curve, overall
+from brittle.analysis.grids import Grid
+from brittle.core.radii import format_radius
+
+
+def headline_metrics(analysis: Analysis) -> dict[str, float]:
+    """Name each figure MODEL/STUDY/NORM/RADIUS/METRIC, without the parts that it doesn't have."""
+    metrics = {}
+    for result, metric in _headlines(analysis):
+        study, norm = result.about.study, result.about.norm
+        name = metric.replace("accuracy", analysis.accuracy)
+        for row in overall(analysis.values(result, metric)).itertuples():
+            # A slash in the radius would be one more level of a logger's tree.
+            radius = "" if math.isnan(row.eps) else format_radius(row.eps, norm).replace("/", "_")
+            if math.isfinite(row.value):
+                key = "/".join(filter(None, [row.model, study, norm, radius, name]))
+                metrics[key] = float(row.value)
+    return metrics
+
+
+def _headlines(analysis: Analysis) -> Iterator[tuple[Curve | Grid, str]]:
+    if analysis.manifest.data.labelled:
+        yield analysis.clean, "accuracy"
+    for worst in analysis.worst_cases:
+        yield from ((worst, metric) for metric in ("accuracy", "hit_rate", "median_distance"))
+    yield from ((union, "accuracy") for union in analysis.unions)
+    yield from ((grid, "mean_accuracy") for grid in analysis.grids)
