@@ -1,6 +1,10 @@
-"""A dry run: the work that `brittle paper` would do, and a guess at its time."""
+"""`brittle paper --dry-run`, which counts passes where `runner/estimate.py` times a sample.
 
-from collections.abc import Iterator
+A sample would need the paper's checkpoints and images, and this downloads neither.
+"""
+
+import timeit
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -11,43 +15,41 @@ from brittle.core.resizing import Size
 from brittle.data import open_source
 from brittle.data.choices import Choices
 from brittle.data.neurips import checksums
-from brittle.engine.calibration import warm_seconds
 from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.models import alias_of, load_model
 from brittle.paper.plan import Plan
 from brittle.paper.toy.experiment import estimate_seconds
-from brittle.runner.progress import duration
+from brittle.runner.forecast import Estimate, Work
 from brittle.studies.plan import plan_measurements
 
 EFFICIENCY = 0.7  # a network's share of the rate that plain matrix products reach
+TOY = "The toy experiment:"
 
 
 def describe_work(plan: Plan, settings: Settings) -> Iterator[str]:
-    """It downloads none of the paper's checkpoints, and takes no finished work into account."""
-    device, total = choose_device(settings.device), 0.0
+    """The lines of the dry run. It takes no finished work into account."""
+    device, work, remarks = choose_device(settings.device), [], []
     if plan.parts:
         with true_fp32(device):
             specs = settings.models.items()
             each = {n: _seconds_a_pass(n, spec, settings.size, device) for n, spec in specs}
-        yield f"Models: {', '.join(settings.models)}"
-    for part in plan.parts:
-        data, a_pass = part.settings.data, sum(each[name] for name in part.settings.models)
-        available = _count_images(part.settings)
-        images = min(available, part.settings.limit or available)
-        data = getattr(data, "name", data)
-        yield f"{images} images of {data}, {len(part.settings.models)} models:"
-        for measurement in plan_measurements(part.settings):
-            passes = measurement.total_passes(images, len(part.settings.models))
-            total += passes * a_pass
-            yield (
-                f"  {measurement.about.heading:<32}{passes:>14,.0f} passes a model"
-                f"{duration(passes * a_pass):>12}"
-            )
-    if plan.toy:
-        total += (seconds := estimate_seconds(plan.toy))
-        yield f"The toy experiment, {plan.toy.seeds} seeds: {duration(seconds)}"
-    yield from plan.left_out
-    yield f"About {duration(total)} in all on {describe_device(device)}. Searches may end sooner."
+        work += [found for part in plan.parts for found in _counted(part.settings, each)]
+        remarks.append(f"Models: {', '.join(settings.models)}")
+    if toy := plan.toy:
+        seconds = estimate_seconds(toy)
+        work.append(Work("All its studies", toy.seeds, "seeds", seconds, rough=True, heading=TOY))
+    return Estimate(work, describe_device(device), [*remarks, *plan.left_out]).lines()
+
+
+def _counted(settings: Settings, seconds_a_pass: dict[str, float]) -> Iterator[Work]:
+    available, models = _count_images(settings), len(settings.models)
+    images = min(available, settings.limit or available)
+    data = getattr(settings.data, "name", settings.data)
+    heading = f"{images} images of {data}, {models} models:"
+    for measurement in plan_measurements(settings):
+        title, passes = measurement.about.heading, round(measurement.total_passes(images, models))
+        seconds = passes * sum(seconds_a_pass[name] for name in settings.models)
+        yield Work(title, passes, "passes a model", seconds, rough=True, heading=heading)
 
 
 def _count_images(settings: Settings) -> int:
@@ -61,11 +63,16 @@ def _seconds_a_pass(name: str, spec: ModelSpec, size: Size | None, device: torch
     if alias := alias_of(spec):
         side = 1024 if device.type == "cpu" else 4096
         matrix = torch.ones(side, side, device=device)
-        a_product = warm_seconds(lambda: matrix @ matrix) / side**3
+        a_product = _seconds_of(lambda: matrix @ matrix) / side**3
         return a_product * alias.billion_products * 1e9 / EFFICIENCY
     model = load_model(name, spec).to(device)
     sides = resizing.sides(size or model.checkpoint.size or 224)
     pixels = torch.rand(
         4 * max(1, 224 // max(sides)) ** 2, spec.channels or 3, *sides, device=device
     )
-    return warm_seconds(lambda: model(pixels)) / len(pixels)
+    return _seconds_of(lambda: model(pixels)) / len(pixels)
+
+
+def _seconds_of(work: Callable[[], torch.Tensor]) -> float:
+    """The faster of two calls, since the first loads kernels. Reading a value waits for a GPU."""
+    return min(timeit.repeat(lambda: work().flatten()[0].item(), number=1, repeat=2))

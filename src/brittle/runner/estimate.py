@@ -7,7 +7,7 @@ is a seeded shuffle, so each study's first images are a fair sample of the rest.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from math import inf
@@ -25,12 +25,12 @@ from brittle.engine.model_runner import ModelRunner
 from brittle.engine.task import Phase, Task
 from brittle.report.page import write_report
 from brittle.runner.cache import ModelCache
+from brittle.runner.forecast import Estimate, Work
 from brittle.runner.local import reading_ahead
 from brittle.runner.preflight.prepare import plan, prepare, register
 from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule, Scheduled
 from brittle.store.files import OverlayFiles
-from brittle.store.manifest import Note
 from brittle.store.run import RunStore
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
@@ -45,33 +45,10 @@ LARGE_SAMPLE = 100  # images; the slowest of so many is an outlier
 Skipped = dict[tuple[str, Phase], set[Item]]  # by model and phase, the images not sampled
 
 
-class Work(NamedTuple):
-    """One study's work on one model."""
-
-    title: str
-    total: int
-    unit: str
-    seconds: float
-    timed: int = 0  # how many of `total` were run
-    rough: bool = False  # the time of a search rests on its usual count of passes
-
-
 class Timing(NamedTuple):
     seconds: float
     unfinished: int  # the images that the cut-off left
     alone: float  # the seconds for which the last image ran by itself
-
-
-@dataclass(frozen=True)
-class Estimate:
-    work: list[Work]
-    overhead: float  # the seconds of checking, loading and reporting
-    hardware: str
-    notes: list[Note]  # what the checks found of the images and the models
-
-    @property
-    def seconds(self) -> float:
-        return self.overhead + sum(work.seconds for work in self.work)
 
 
 def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
@@ -103,7 +80,8 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
         write_report(analyse(store), store)
     # The analysis's own notes would be of the sample, not of the run.
     notes = [*manifest.data.notes, *(n for m in context.models.values() for n in m.entry.notes)]
-    return Estimate(work, perf_counter() - started - sampling, context.hardware, merged(notes))
+    remarks = [f"Note: {note}" for note in merged(notes)]
+    return Estimate(work, context.hardware, remarks, overhead=perf_counter() - started - sampling)
 
 
 def _by_model_and_study(left: Sequence[Scheduled]) -> dict[str, dict[object, list[Scheduled]]]:
