@@ -17,6 +17,13 @@ from brittle.report.formats import Drawing
 log = logging.getLogger(__name__)
 
 FONT = "DejaVu Sans"  # which comes with Matplotlib
+FALLBACKS = (
+    *(f"Noto Sans CJK {region}" for region in ("JP", "SC", "TC", "KR")),
+    *(f"Noto Sans {script}" for script in ("Arabic", "Bengali", "Devanagari", "Tamil", "Thai")),
+    *("WenQuanYi Zen Hei", "Droid Sans Fallback"),  # Linux
+    *("Hiragino Sans", "PingFang SC", "Arial Unicode MS"),  # macOS
+    *("Microsoft YaHei", "Yu Gothic", "Malgun Gothic", "Nirmala UI", "Leelawadee UI"),  # Windows
+)
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a model's name is text
     "text.usetex": False,
@@ -32,16 +39,18 @@ UNDATED: Any = {"svg": {"Date": None}, "png": {}, "pdf": {"CreationDate": None}}
 
 def render(draw: Drawing, warning: str = "") -> dict[str, bytes]:
     """Draw the figure. The warning goes above the PNG and the PDF; the SVG is for the page."""
-    with mpl.rc_context(STYLE), warnings.catch_warnings():
+    # Matplotlib warns of each family in the list that isn't installed.
+    installed = set(font_manager.get_font_names())
+    families = [FONT, *(font for font in FALLBACKS if font in installed), "sans-serif"]
+    with mpl.rc_context(STYLE | {"font.family": families}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = _drawn(draw)
         written = "".join([warning, *(text.get_text() for text in figure.findobj(Text))])
-        if fallbacks := _fonts_for(frozenset(written)):
+        if _lacking(written, [FONT]):
             # Type 42 can't embed the OpenType outlines that most such fonts have.
-            mpl.rcParams.update(
-                {"font.family": [FONT, *fallbacks, "sans-serif"], "pdf.fonttype": 3}
-            )
-            figure = _drawn(draw)
+            mpl.rcParams["pdf.fonttype"] = 3
+        if missed := _lacking(written, families):
+            _warn_once(missed)
         box = figure.get_tightbbox().padded(0.1)  # measured once, rather than for each format
         figure.set_layout_engine("none")
         files = {}
@@ -73,26 +82,18 @@ def _drawn(draw: Drawing) -> Figure:
     return figure
 
 
-def _fonts_for(characters: frozenset[str]) -> list[str]:
-    """The installed fonts that supply the characters which the usual one lacks."""
-    usual = _characters_of(font_manager.findfont(FONT))
-    return _fonts_with(frozenset(c for c in characters if c.isprintable()) - usual)
+def _lacking(text: str, families: list[str]) -> str:
+    """The text's characters that none of these fonts has."""
+    files = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in families)
+    fonts = [font_manager.get_font(file) for file in files]
+    shown = filter(str.isprintable, sorted(set(text)))
+    return "".join(c for c in shown if not any(font.get_char_index(ord(c)) for font in fonts))
 
 
 @cache
-def _fonts_with(lacking: frozenset[str]) -> list[str]:
-    families = []
-    fonts = (font for font in font_manager.fontManager.ttflist if font.weight == 400)
-    for font in sorted(fonts, key=lambda font: ("Sans" not in font.name, font.name)):
-        if lacking and "Last Resort" not in font.name and lacking & _characters_of(font.fname):
-            families.append(font.name)
-            lacking -= _characters_of(font.fname)
-    if lacking:
-        missed = "".join(sorted(lacking))
-        log.warning("No installed font has %s, so the PNG and PDF figures show boxes.", missed)
-    return families
-
-
-@cache
-def _characters_of(file: str) -> frozenset[str]:
-    return frozenset(map(chr, font_manager.get_font(file).get_charmap()))
+def _warn_once(missed: str) -> None:
+    log.warning(
+        "The figures' fonts lack %s, so the PNG and PDF files show boxes. Install Noto Sans for "
+        "that script.",
+        missed,
+    )
