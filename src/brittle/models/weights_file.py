@@ -86,7 +86,8 @@ def refuse_program(path: Path) -> None:
             members = {PurePosixPath(name).name for name in archive.namelist()}
     except zipfile.BadZipFile:
         return
-    for kind, loader in (PROGRAMS[name] for name in PROGRAMS.keys() & members):
+    if found := sorted(PROGRAMS.keys() & members):
+        kind, loader = PROGRAMS[found[0]]
         raise BrittleError(
             f"{path} is {kind}, and loading one can run any code. If you trust it, give the model "
             f"as FILE.py:FUNCTION, with a function that returns {loader}({path.name!r})."

@@ -75,7 +75,7 @@ def add_prompts(
     texts = [[word.join(PLACEHOLDER.split(each)) for each in prompts] for word in _words(names)]
     if name not in kept.embeddings:
         kept.embeddings[name] = _encode(model, texts, names)
-    more = f" and {len(prompts) - 1} more" * (len(prompts) > 1)
+    more = f" and {len(prompts) - 1} more" if len(prompts) > 1 else ""
     return replace(
         backbone,
         network=ZeroShot(model, kept.embeddings[name]),
