@@ -47,7 +47,7 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "device": (str, option("D", "Default: cuda if there is one, else cpu.")),
     "precision": (str, option("fp32|fp16|bf16", "Of the search. Default: chosen by a trial.")),
     "compile": (bool, switch("--compile/--no-compile", "The search. Default: long GPU runs.")),
-    "workers": (int, option("N", "Work on Ray, with a GPU or some cores for each.")),
+    "workers": (int, option("N", "Work in N processes, with a GPU or some cores each.")),
     "cluster": (str, option("ADDRESS", "Work on this Ray cluster.")),
     "out": (Path, option("DIR", "The run folder. Default: one under runs/ for this command.")),
     "export": (str, option("exact|png", "Save the examples. A PNG is judged again once rounded.")),
