@@ -226,7 +226,8 @@ def test_every_rule_of_a_file_is_applied(command):
 def test_a_rule_that_would_go_unchecked_is_an_error(text, flags, message, command):
     if text:
         Path("rules.toml").write_text(text)
-    code, _, err = command("check", "run", *flags, *["--config", "rules.toml"] * bool(text))
+        flags = [*flags, "--config", "rules.toml"]
+    code, _, err = command("check", "run", *flags)
     assert (code, message in err) == (1, True), err
 
 
