@@ -58,7 +58,7 @@ def peer_errors(peer: str, work: Work, device: str) -> list[float]:
 def our_errors(work: Work, device: str, **how: Any) -> list[float]:
     model = work[0] if device == "cpu" else unwrapped(work[0])
     results = compare(model, work[1:], "pgd", eps=RADII, device=device, progress=False, **how)
-    return list(results.summary.query("study == 'pgd' and metric == 'error'").value)
+    return list(results.summary.query("study.str.startswith('pgd') and metric == 'error'").value)
 
 
 def race_sweeps(title: str, work: Work, device: str, peers: Sequence[str]) -> None:

@@ -159,7 +159,7 @@ def test_a_flag_wins_over_a_studys_table_and_set_wins_over_both(command):
     flags = ["--study", "quick", "--eps", "0.002", "--set", "fgsm.eps=0.003", "--out", "run"]
     assert command("compare", "--config", "run.toml", *flags)[0] == 0
     radii = pd.read_parquet("run/records").groupby("study").eps.max().dropna()
-    assert radii.to_dict() == {"fgsm": 0.003, "pgd": 0.002}
+    assert radii.to_dict() == {"fgsm": 0.003, "pgd_quick": 0.002}
 
 
 def test_the_manual_has_every_study_and_setting():

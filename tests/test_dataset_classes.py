@@ -80,11 +80,12 @@ def test_joined_datasets_that_disagree_go_by_name_with_a_note():
         open_source(joined + plain)
 
 
-def test_a_folder_that_stored_a_joined_datasets_numbers_resumes():
+def test_a_folder_that_stored_a_joined_datasets_numbers_takes_no_names():
     parts = [folder({"red": 0, "green": 1, "blue": 2})] * 2
     labels(NAMED, list(ConcatDataset(parts)), limit=6, out="run")
     assert set(pd.read_parquet("run/images.parquet").label) == {"0", "1", "2"}
-    assert labels(NAMED, ConcatDataset(parts), out="run") == {0: 6, 1: 6, 2: 6}
+    with pytest.raises(BrittleError, match="labelled otherwise"):
+        labels(NAMED, ConcatDataset(parts), out="run")
 
 
 @pytest.mark.parametrize("classes", [None, imagenet.names()], ids=["unnamed", "named"])

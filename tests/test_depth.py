@@ -1,6 +1,5 @@
 """Images with more than 8 bits a pixel keep their range, and stray files are counted."""
 
-import json
 import struct
 import tracemalloc
 from pathlib import Path
@@ -89,14 +88,6 @@ def test_a_given_depth_is_used_and_checked():
     assert seen(save(levels(12)), bit_depth=14)[0] == eight_bit(levels(12), 14)
     with pytest.raises(BrittleError, match=r"0\.png: its pixels go beyond 10 bits"):
         seen("set", bit_depth=10)
-
-
-def test_an_earlier_releases_folder_goes_on_at_16_bits():
-    shown, _ = seen(save(levels(12)), bit_depth=16, limit=2, out="run")
-    manifest = json.loads(Path("run/run.json").read_text())
-    del manifest["data"]["bit_depth"]
-    Path("run/run.json").write_text(json.dumps(manifest))
-    assert shown | seen("set", out="run")[0] == eight_bit(levels(12), 16)
 
 
 def test_a_folder_that_had_no_deep_image_learns_its_depth_later():

@@ -239,15 +239,15 @@ def test_quick_pgd_finds_the_exact_curve_in_a_quarter_of_the_steps(norm, scale):
     data, radii = labelled(linear(), 64), [scale * radius for radius in RADII]
     quick, full = (run(linear(), data, study, eps=radii, norm=norm) for study in ("quick", "pgd"))
     exact = exact_distances(linear(), *data, norm)[:, None] > radii
-    assert np.array_equal(by_image(quick, "pgd"), exact)
-    assert by_image(quick, "pgd", "queries").sum(axis=None) < full.records.queries.sum() / 4
-    assert set(by_image(quick, "pgd", "queries")[exact[:, -1]].iloc[:, -1]) == {20}
+    assert np.array_equal(by_image(quick, "pgd_quick"), exact)
+    assert by_image(quick, "pgd_quick", "queries").sum(axis=None) < full.records.queries.sum() / 4
+    assert set(by_image(quick, "pgd_quick", "queries")[exact[:, -1]].iloc[:, -1]) == {20}
 
 
 def test_quick_pgd_is_no_weaker_on_an_adversarially_trained_model():
     model, *data = digits()
     quick, full = (run(model, data, s, eps=[0.03, 0.1, 0.15, 0.2, 0.3]) for s in ("quick", "pgd"))
-    gaps = np.subtract(value(quick, "pgd", "accuracy"), value(full, "pgd", "accuracy"))
+    gaps = np.subtract(value(quick, "pgd_quick", "accuracy"), value(full, "pgd", "accuracy"))
     assert gaps.max() <= 0.01
 
 

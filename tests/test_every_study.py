@@ -10,7 +10,6 @@ import pytest
 import torch
 from toys import Wrapped, labelled, rowwise, run, run_unanalysed, seeded, shortest
 
-from brittle import BrittleError
 from brittle.engine.model_runner import probe_pixels
 from brittle.studies import STUDIES
 
@@ -108,16 +107,6 @@ def test_it_runs_on_images_that_are_not_square(study):
     assert json.loads(Path("run/run.json").read_text())["data"]["shape"] == list(shape)
     rows = results.records.query("study == @study")
     assert set(rows.model) == {"a", "b"} and set(rows.status) <= {"ok", "not_found"}
-
-
-def test_records_of_another_revision_are_not_continued(study):
-    counted(study, "a", limit=3, out="run")
-    manifest = json.loads(Path("run/run.json").read_text())
-    for entry in manifest["measurements"].values():
-        entry["settings"]["revision"] += entry["study"] == study
-    Path("run/run.json").write_text(json.dumps(manifest))
-    with pytest.raises(BrittleError, match=f"{study}.revision .* release that began it"):
-        counted(study, "a", out="run")
 
 
 def test_added_radii_cost_only_their_own_work(study):

@@ -89,5 +89,5 @@ def test_the_standard_preset_extends_the_quick_one():
     data = labelled(convnet(), 3)
     run(convnet(), data, "quick", out="run")
     results = run(convnet(), data, "standard", settings=brief("autoattack"), out="run")
-    assert set(results.records.study) == {"clean", *PRESETS["standard"]}
+    assert set(results.records.study) == {"clean", "pgd_quick", *PRESETS["standard"]} - {"pgd"}
     assert np.isfinite(value(results, "worst_case", "mean_accuracy")).all()

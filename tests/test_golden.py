@@ -106,21 +106,17 @@ def test_a_seed_depends_on_its_key_and_on_the_types_in_it():
         assert image_seed(key, 'é".png') == keyed_seed(*key, 'é".png')
 
 
-@pytest.mark.parametrize(
-    ("flags", "folder"),
-    [
-        ("", "340e5224"),
-        ("--limit 3 --batch-size 2 --precision fp32", "340e5224"),
-        ("--study fgsm --eps 1/255 --seed 2 --set fgsm.stable_loss=false", "7f2658df"),
-        ("--config run.toml --study fgsm --eps 1/255", "5aeb2bcf"),
-    ],
-)
-def test_a_command_keeps_its_default_folder(flags, folder, colours, command):
-    Path("run.toml").write_text(
-        '[fgsm]\neps = 0.1\n[models.m]\nmodel = "colour.py:build"\nsize = 8'
-    )
-    code, output, _ = command("compare", *colours[:-2], *flags.split())
-    assert (code, output.split()[-1]) == (0, str(Path("runs", folder, "report.html")))
+def test_the_default_folder_is_named_by_the_settings_that_decide_the_records(colours, command):
+    def folder(flags):
+        code, output, _ = command("compare", *colours[:-2], "--eps", "1/255", *flags.split())
+        assert code == 0
+        return Path(output.split()[-1]).parent
+
+    usual = folder("--study fgsm --set pgd.steps=5 --set fgsm.stable_loss=false")
+    assert usual == Path("runs/cf300cc3")
+    same = "--set fgsm.stable_loss=false --set pgd.steps=5 --seed 0 --limit 3 --precision fp32"
+    assert folder(f"--study fgsm {same}") == usual
+    assert folder(f"--study fgsm {same} --seed 2") != usual
 
 
 if __name__ == "__main__":

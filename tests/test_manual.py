@@ -20,7 +20,7 @@ from brittle.data import open_source
 from brittle.models.classifier import Checkpoint
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NAMES = ("cat", "dog", "fox")
 SHORT = brief("autoattack") | brief("hopskipjump") | {"universal.batches": 2, "boundary.steps": 5}
 

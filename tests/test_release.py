@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from released import REVISED
 
 from brittle.analysis.comparisons import WHITE_BOX
 
@@ -62,10 +63,9 @@ def corrected(name, new, old):
     return new, old
 
 
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda file: file.stem)
-def test_a_released_folder_opens_whole(fixture, command):
+def test_a_released_folder_opens_whole(command):
     """A `brittle paper` folder with every study and its inputs, less its pages and figures."""
-    shutil.unpack_archive(fixture)
+    shutil.unpack_archive(ROOT / "tests/fixtures/format-1.zip")
     names = ("run/summary.csv", "run/comparisons.csv", "run/paper.csv")
     before = [pd.read_csv(name) for name in names]
     for name in names:
@@ -92,8 +92,13 @@ def test_every_study_of_a_format_1_folder_resumes_and_grows(command):
     in_the_paper = "fgsm,pgd,deepfool,cw,transfer,frequency,bandits,boundary"
     commands = [
         f"--study {in_the_paper} --protocol paper",
-        "--study ddn,fmn,autoattack,square,hopskipjump,fourier --export png",
+        "--study ddn,fmn,autoattack,square,hopskipjump,fourier --export png"
+        " --set hopskipjump.norm=l2",
     ]
+
+    columns = pd.read_parquet("run/records").columns.drop(
+        ["trace_queries", "trace_distances", "spectrum"]
+    )
 
     def records(*flags):
         for words in flags:
@@ -101,9 +106,7 @@ def test_every_study_of_a_format_1_folder_resumes_and_grows(command):
                 "compare", "--config", "compare.toml", "--out", "run", *words.split()
             )
             assert code == 0, errors
-        return pd.read_parquet("run/records").drop(
-            columns=["trace_queries", "trace_distances", "spectrum"]
-        )
+        return pd.read_parquet("run/records")[columns]
 
     nested = [pd.read_parquet(f"run/{name}/records") for name in ("imagenet", "imagenet-c")]
     before, elsewhere = (
@@ -112,19 +115,20 @@ def test_every_study_of_a_format_1_folder_resumes_and_grows(command):
     )
     assert command("paper", "--config", "paper.toml", "--out", "run", *elsewhere.split())[0] == 0
     for name, old in zip(("imagenet", "imagenet-c"), nested, strict=True):
-        assert pd.read_parquet(f"run/{name}/records").equals(old)
+        assert pd.read_parquet(f"run/{name}/records")[old.columns].equals(old)
     assert records(*commands, "--study universal --protocol paper").equals(before)
     assert before.study.nunique() == 16  # all 18 but the two of the nested folders
 
     grown = records(*(f"{words} --limit 9" for words in commands))
     counts = grown.groupby(["study", "norm"]).image.nunique().drop("universal")
     assert set(counts) == {9}
-    assert set(grown.query("study == 'hopskipjump'").norm) == {"l2"}  # its default in that release
-    assert len(grown.merge(before)) == len(before)
+    revised = before.study.isin(REVISED)
+    assert len(grown.merge(before[~revised])) == (~revised).sum()
+    aside = pd.concat(map(pd.read_parquet, Path("run/superseded").glob("*/records")))[columns]
+    assert len(aside) == len(aside.merge(before[revised])) == revised.sum()
 
 
 def test_a_folder_with_strong_added_radii_and_both_pgds_opens_and_goes_on(command):
-    """Still format 1, but with all that has been added to it since the first release."""
     shutil.unpack_archive(ROOT / "tests/fixtures/grown.zip")
     summary, before = pd.read_csv("run/summary.csv"), pd.read_parquet("run/records")
     assert set(before.study) == {"clean", "fgsm", "pgd", "pgd_quick", "strong"}
@@ -136,4 +140,4 @@ def test_a_folder_with_strong_added_radii_and_both_pgds_opens_and_goes_on(comman
     after = pd.read_parquet("run/records")
     assert after.correct.sum() == before.correct.sum()
     assert after.queries.sum() > before.queries.sum()
-    assert set(after.query("study == 'strong'").condition) == {"effort 10"}
+    assert set(after.query("study == 'strong'").effort) == {10}

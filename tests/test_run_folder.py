@@ -1,6 +1,5 @@
 """Resuming, extending and protecting a run folder."""
 
-import itertools
 import json
 import signal
 import subprocess
@@ -20,7 +19,7 @@ from brittle.data import open_source
 from brittle.engine import search
 from brittle.engine.task import Task
 from brittle.runner.progress import Display
-from brittle.store.files import DiskFiles, locked
+from brittle.store.files import locked
 
 DATA = labelled(linear(), 30)
 
@@ -61,13 +60,13 @@ def test_the_folder_has_the_documented_files():
     assert ((summary.low <= summary.value) & (summary.value <= summary.high)).all()
     assert set(pd.read_csv("run/comparisons.csv").better) == {"cannot tell"}
     for name in (
-        "figures/pgd-linf.png",
-        "figures/pgd-linf.pdf",
+        "figures/pgd_quick-linf.png",
+        "figures/pgd_quick-linf.pdf",
         "tables/fgsm-linf.md",
         "tables/clean.tex",
     ):
         assert Path("run", name).stat().st_size > 100
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 1
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 2
 
 
 def test_without_out_nothing_is_written(tmp_path):
@@ -198,6 +197,16 @@ def test_damaged_class_names_are_mended_by_deleting_them():
     assert Path("run/classes.json").read_text() == whole
 
 
+@pytest.mark.parametrize(("key", "revision"), [("pgd-linf", 99), ("clean", 0)])
+def test_a_later_revision_and_older_clean_records_are_refused(key, revision):
+    run(linear(), DATA, out="run")
+    manifest = json.loads(Path("run/run.json").read_text())
+    manifest["measurements"][key]["settings"]["revision"] = revision
+    Path("run/run.json").write_text(json.dumps(manifest))
+    with pytest.raises(BrittleError, match=f"revision {revision}, not .* release that began it"):
+        run(linear(), DATA, out="run")
+
+
 def test_a_newer_format_is_refused():
     Path("run").mkdir()
     Path("run/run.json").write_text('{"format_version": 99}')
@@ -302,10 +311,9 @@ def test_full_and_quick_pgd_share_a_folder_in_either_order(order, worked):
         both = run(**given, studies=study, out="run").records
     assert len(worked) == 4 * 30
     for study, name in (("pgd", "pgd"), ("quick", "pgd_quick")):
-        alone = run(**given, studies=study, out=study).records.query("study == 'pgd'")
+        alone = run(**given, studies=study, out=study).records.query("study == @name")
         shared = both[both.study == name]
-        same = alone.columns.drop(["study", "attack", "file"])
-        pd.testing.assert_frame_equal(*(r[same].reset_index(drop=True) for r in (shared, alone)))
+        pd.testing.assert_frame_equal(*(r.reset_index(drop=True) for r in (shared, alone)))
         for ours, theirs in zip(shared.file, alone.file, strict=True):
             assert not theirs or Path("run", ours).read_bytes() == Path(study, theirs).read_bytes()
     assert set(pd.read_parquet("run/records").attack) == {"", "fgsm", "pgd", "pgd_quick"}
@@ -314,21 +322,22 @@ def test_full_and_quick_pgd_share_a_folder_in_either_order(order, worked):
         run(**given, studies="quick", settings={"pgd.steps": 5}, out="run")
 
 
-@pytest.mark.parametrize("writes", [1, 12, 25])
-def test_a_kill_while_quick_pgd_makes_room_loses_nothing(writes, monkeypatch):
-    given = {"models": {"m": linear()}, "data": DATA, "eps": 0.01, "export": True}
-    for out in ("run", "whole"):
-        run(**given, studies="quick", out=out)
-    remove, calls = DiskFiles.remove, itertools.count(1)
+@pytest.mark.parametrize("how", [{"studies": "pgd_quick"}, {"settings": {"pgd_quick.steps": 5}}])
+def test_the_name_of_quick_pgds_records_is_told_from_its_settings(how):
+    with pytest.raises(BrittleError, match=r"--study quick.*--set pgd\.steps"):
+        run(linear(), DATA, **how)
 
-    def killed(files, name):
-        if next(calls) == writes:
-            raise KeyboardInterrupt
-        remove(files, name)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(DiskFiles, "remove", killed)
-        with pytest.raises(KeyboardInterrupt):
-            run(**given, out="run")
-    assert run(**given, out="run").records.equals(run(**given, out="whole").records)
-    assert all(Path("run", file).is_file() for file in pd.read_parquet("run/records").file if file)
+def test_the_image_list_keeps_further_columns_as_it_grows():
+    run(linear(), DATA, "clean", limit=5, out="run")
+    pd.read_parquet("run/images.parquet").assign(camera="old").to_parquet("run/images.parquet")
+    run(linear(), DATA, "clean", limit=8, out="run")
+    cameras = pd.read_parquet("run/images.parquet").camera
+    assert list(cameras.fillna("")) == ["old"] * 5 + [""] * 3
+
+
+def test_a_resumed_run_with_other_settings_is_refused_before_any_model_loads(monkeypatch):
+    run(linear(), DATA, "fourier", out="run")
+    monkeypatch.delattr("brittle.runner.cache.load_model")
+    with pytest.raises(BrittleError, match=r"pass --set fourier\.grid=9"):
+        run(linear(), DATA, "fourier", settings={"fourier.grid": 3}, out="run")

@@ -1,4 +1,4 @@
-"""The passes that DDN, DeepFool and Boundary save cost no strength, and change no older folder."""
+"""The passes that DDN, DeepFool and Boundary save cost no strength."""
 
 import foolbox
 import numpy as np

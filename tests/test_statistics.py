@@ -77,7 +77,7 @@ def test_a_ranking_says_only_what_the_tests_show():
 def test_models_that_met_different_attacks_are_not_ranked():
     data = margins([0.01] * 40, [0.1] * 40, [0.1] * 40)
     run({"weak": reads_channel(0)}, data, "quick", eps=0.05, out="run")
-    with pytest.warns(UserWarning, match="hasn't met PGD"):
+    with pytest.warns(UserWarning, match="hasn't met Quick PGD"):
         results = run({"strong": reads_channel(1)}, data, "fgsm", eps=0.05, out="run")
     assert results.verdict.startswith("Cannot tell")
     assert "didn't meet the same" in repr(results)

@@ -152,7 +152,7 @@ def test_the_default_has_the_quick_rows_and_strongs_worst_case():
     quick, default = (run(MODEL, DATA, s, eps=EPS["linf"], out=s or "run") for s in ("quick", None))
     assert default.records.query("study != 'strong'").equals(quick.records)
     assert value(default, "worst_case", "accuracy") == value(default, "strong", "accuracy")
-    known = by_image(quick, "pgd").eq(False) | by_image(quick, "fgsm").eq(False)
+    known = by_image(quick, "pgd_quick").eq(False) | by_image(quick, "fgsm").eq(False)
     assert known.any(axis=None)
     assert not (by_image(default, "strong", "queries")[known] > 0).any(axis=None)
     assert "autoattack" not in default.methods.casefold()
@@ -217,7 +217,7 @@ def test_it_starts_from_quick_pgd_in_a_folder_that_has_full_pgd():
 @pytest.mark.usefixtures("few_rounds")
 def test_full_pgd_after_the_default_is_not_credited_with_quick_pgds_examples():
     given = {"models": rugged(), "data": labelled(rugged(), 40), "eps": 0.008, "out": "run"}
-    assert "pgd" in set(rows(run(**given, studies=None)).attack)
+    assert "pgd_quick" in set(rows(run(**given, studies=None)).attack)
     results = run(**given, studies="pgd", settings={"pgd.steps": 1})
     broken = results.summary.query("metric == 'broken'").set_index("condition").value
     for study in ("pgd", "pgd_quick"):

@@ -123,12 +123,15 @@ def test_a_faster_network_computes_the_same(name, faster):
 def test_a_folder_of_the_first_release_opens_and_gains_the_multistart_search(tmp_path):
     shutil.unpack_archive(Path(__file__).parent / "fixtures/format-1.zip", tmp_path)
     before = read_toy(folder := tmp_path / "run/toy")
-    assert "has no multistart search" in before.section().text
+    assert "No multistart search ran" in before.section().text
     assert "toy-multistart" not in before.section().drawings
 
     run_toy(ToySettings.read(before.settings), folder, 0, "cpu", False)
+    assert read_toy(folder).values.equals(before.values)
+
+    run_toy(ToySettings.read(before.settings | {"starts": 8}), folder, 0, "cpu", False)
     after = read_toy(folder)
-    assert "has no multistart search" not in after.section().text
+    assert "No multistart search ran" not in after.section().text
     assert value(after, "mean_distance", "cw").equals(value(before, "mean_distance", "cw"))
     assert value(after, "least_distance").value < value(before, "least_distance").value
     with pytest.raises(BrittleError, match=r"toy\.starts 8, not 9"):

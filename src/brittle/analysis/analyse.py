@@ -185,6 +185,9 @@ class Analysis:
             *trust.unchecked(self.attacks),
             *notes.random_models(self.manifest),
         ]
+        for entry in self.manifest.measurements.values():
+            if entry.kind not in get_args(GridKind):  # a grid's stand in its own section
+                texts += entry.notes
         done = {spectra.about.key: spectra.done for spectra in self.spectra}
         for curve in (self.clean, *self.attacks):
             done[curve.about.key] = {m: len(scores.right) for m, scores in curve.models.items()}

@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait inside the commands, so that --help is instant."""
 
 import io
+import json
 import logging
 import os
 import sys
@@ -34,11 +35,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 Repeated = list[str] | None  # a flag that may be given several times
-# Frozen, as are these fields' order and a model's options: a change would orphan default folders.
-NAME_THE_FOLDER = {"models", "data", "studies", "eps", "norm", "protocol", "size", "crop", "seed"}
-NAME_THE_FOLDER |= {"out", "export", "attacks", "study_settings"}
-NAME_IT_IF_SET = {"split", "image_column", "label_column", "data_layout", "bit_depth"}
-NAME_IT_IF_SET |= {"restrict_classes", "threats", "target"}
+# These may change when a run is resumed, so they are no part of its default folder's name.
+MAY_CHANGE = {"limit", "batch_size", "device", "precision", "compile", "workers", "cluster"}
+MAY_CHANGE |= {"skip_unreadable", "allow_chance"}
 DEMO_FOLDER = Path("runs/demo")
 ONE_RECIPE = "Use the packaged CNNs, ViTs and Mixers, on Fashion-MNIST."
 
@@ -163,7 +162,7 @@ def list_studies() -> None:
         typer.echo()
     for name, studies in PRESETS.items():
         typer.echo(f"{typer.style(name, bold=True)} (preset): {', '.join(studies)}")
-    typer.echo("Each sets pgd.quick=true.\n")
+    typer.echo("Each sets pgd.quick=true, whose records are named pgd_quick.\n")
     for name, alias in ALIASES.items():
         source = "Google's .npz file" if alias.architecture else alias.source
         typer.echo(f"{typer.style(name, bold=True)} (model): the paper's {alias.title}, {source}")
@@ -205,10 +204,10 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def _default_folder(settings: "Settings") -> Path:
-    """Name the folder by a hash of the settings, without those that may change on a resume."""
-    named = settings.model_dump(include=NAME_THE_FOLDER)
-    named |= settings.model_dump(include=NAME_IT_IF_SET, exclude_defaults=True)
-    return Path("runs", f"{keyed_seed(repr(named)) >> 31:08x}")
+    """Name the folder by a hash of the settings that differ from their defaults."""
+    named = settings.model_dump(exclude=MAY_CHANGE, exclude_defaults=True)
+    text = json.dumps(named, sort_keys=True, default=str)
+    return Path("runs", f"{keyed_seed(text) >> 31:08x}")
 
 
 def _show(analysis: "Analysis", folder: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_serializer
+from pydantic import BeforeValidator, Field, PositiveFloat
 
 from brittle.config.options import Commas, Options
 from brittle.core.errors import BrittleError, did_you_mean
@@ -17,9 +17,6 @@ Table = dict[str, Any]
 WILDCARDS = set("*?[")
 NETWORK_KEYS = {"model", "architecture"}
 PLACEHOLDER = re.compile(r"\{\w*\}")  # where a prompt takes the class's name
-# The default folder is named by a dump of the options, which these join only when they are set.
-DUMPED_IF_SET = {"weights_key", "output", "head", "prompts", "layout", "transform_input"}
-DUMPED_IF_SET |= {"draws", "surrogate"}
 
 
 def _as_list(value: Any) -> Any:
@@ -65,10 +62,6 @@ class ModelSpec(Options):
     transform_input: bool | None = None
     draws: int | None = Field(None, gt=0, le=1000, strict=True)
     surrogate: Any = None
-
-    @model_serializer(mode="wrap")
-    def _without_unset_keys(self, dump: Any) -> Any:
-        return {k: v for k, v in dump(self).items() if v is not None or k not in DUMPED_IF_SET}
 
 
 def model_specs(models: Any, tables: dict[str, Table], defaults: Table) -> dict[str, ModelSpec]:

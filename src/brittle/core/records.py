@@ -17,6 +17,7 @@ NOISE = "(random noise)"  # the source of the control for universal perturbation
 SAVED = " (saved)"  # ends the source of a universal perturbation that was read from a file
 RELEASED = "ImageNet-C"  # the kind of data that has no clean images
 UNION = "union"  # the study of the images that survive every threat
+SET_AS = {"pgd_quick": "pgd", "spatial_fill": "spatial"}  # these take another study's settings
 FRAGILE = 3  # how many images keep their pixels, for each model and measurement
 # The query counts at which a search's best distance is noted.
 TRACE_MARKS = (1, 2, 3, 5, 7, *(m * 10**k for k in range(7) for m in (10, 15, 20, 30, 50, 70)))
@@ -44,6 +45,11 @@ class Description(BaseModel):
         return f"{self.study}-{self.norm}" if self.norm else self.study
 
     @property
+    def set_as(self) -> str:
+        """The name that its settings go by, as in --set NAME.KEY=VALUE."""
+        return SET_AS.get(self.study, self.study)
+
+    @property
     def adaptive(self) -> bool:
         """Whether it is an adaptive cascade, which has an effort."""
         return self.effort is not None
@@ -60,7 +66,7 @@ class Description(BaseModel):
 
     @property
     def revision(self) -> int:
-        return int(self.settings.get("revision", 1))  # the first release left it out of some
+        return int(self.settings["revision"])
 
     @property
     def heading(self) -> str:
@@ -105,7 +111,8 @@ class SearchPrecision(BaseModel):
             )
             for norm, radius in radii.items()
         ]
-        return ", ".join([*(spans or ["fp32"]), *["compiled"] * self.compiled])
+        precision = ", ".join(spans) or "fp32"
+        return f"{precision}, compiled" if self.compiled else precision
 
 
 class Status(StrEnum):

@@ -14,18 +14,21 @@ class Depth:
     """One depth for a whole set, since a dark image must stay darker than the others."""
 
     bits: int = 16
-    legacy: bool = False  # a run folder from before depths were read takes every file as 16-bit
     brightest: float | None = None  # the highest level met so far
+    declared: int | None = None  # the last depth that a file has declared
 
     def shares(self, levels: NDArray[Any], declared: int | None = None) -> NDArray[np.float32]:
         """The levels from 0 to 1. A depth that the file has `declared` wins over the set's."""
-        bits = declared if declared and not self.legacy else self.bits
+        bits = declared or self.bits
         low, high = float(levels.min()), float(levels.max())
         if low < 0:
             raise ValueError("it has negative pixels, and no set range")
         if high >= 2**bits:
-            raise ValueError(f"its pixels go beyond {bits} bits" + " (--bit-depth)" * (bits < 16))
-        if not declared:
+            hint = " (--bit-depth)" if bits < 16 else ""
+            raise ValueError(f"its pixels go beyond {bits} bits{hint}")
+        if declared:
+            self.declared = declared
+        else:
             self.brightest = max(high, self.brightest or 0)
         return levels.astype(np.float32) / np.float32(2**bits - 1)
 

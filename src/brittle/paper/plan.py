@@ -50,7 +50,7 @@ def _asked(given: Settings, default: Sequence[str]) -> tuple[Settings, ToySettin
 
 def _parts(folder: str, base: Settings, studies: Sequence[str], **changes: Any) -> list[Part]:
     """A part for these studies, if there are any. It gets --eps only if that reaches one."""
-    planned = [m for m in plan_measurements(base) if m.about.study in studies]
+    planned = [m for m in plan_measurements(base) if m.about.set_as in studies]
     if base.threats or any(m.about.target for m in planned):
         raise BrittleError("The paper has no targets, and one norm at a time. Use brittle compare.")
     eps = base.eps if any(m.follows_eps and m.about.norm == base.norm for m in planned) else None
@@ -103,7 +103,7 @@ def plan_paper(given: Settings, imagenet: Path | None, imagenet_c: Path | None) 
     add("", [name for name in asked if name not in (*BY_QUERIES, *ELSEWHERE)])
     add("", [name for name in asked if name in BY_QUERIES], limit=_few(base))
     if imagenet and base.studies:
-        add(IMAGENET, ["clean", *["classwise"] * ("classwise" in asked)], data=imagenet)
+        add(IMAGENET, ["clean", "classwise"] if "classwise" in asked else ["clean"], data=imagenet)
     elif wanted := [name for name in ("clean", "classwise") if name in asked]:
         left_out.append(f"Without --imagenet, these are not run on it: {', '.join(wanted)}.")
     if "corruptions" in asked and imagenet_c:

@@ -1,6 +1,7 @@
 """Progress with a time estimate: a live bar on a terminal, and plain lines in a log."""
 
 import time
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
@@ -64,6 +65,13 @@ class Display:
         if not self.live:
             self.console.print(text, soft_wrap=True)
             self.logged = time.monotonic()
+
+    def warn(self, text: str) -> None:
+        """Say something that the user must learn of, even with progress turned off."""
+        if self.console.quiet:
+            warnings.warn(text, stacklevel=2)
+        else:
+            self.console.print(text, soft_wrap=True)
 
     def expect(self, work: Iterable[tuple[Cost, float]]) -> None:
         """Set the work that is left, as each task's cost and its seconds for one image or step."""

@@ -1,13 +1,11 @@
-"""The PGD study. Full and quick PGD can share a folder, where the quick one is `pgd_quick`."""
+"""The PGD study. Quick PGD takes the same settings, and is recorded under a name of its own."""
 
 from brittle.attacks.quick_pgd import QuickPGD
-from brittle.store.merging import rename_study
-from brittle.studies.attack import AttackMeasurement, AttackStudy
+from brittle.studies.attack import AttackStudy
 from brittle.studies.base import StudyConfig
-from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
 
-QUICK, QUICK_TITLE = "pgd_quick", "Quick PGD"
+QUICK = "pgd_quick"
 
 
 class PGDStudy(AttackStudy):
@@ -15,18 +13,6 @@ class PGDStudy(AttackStudy):
         super().__init__("pgd", QuickPGD)
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
-        (pgd,) = super().measurements(config)
-        stored, quick = config.stored.get(pgd.about.key), pgd.about.settings["quick"]
-        if stored is None or stored.settings["quick"] == quick:
-            return [pgd]
-        if quick:
-            return AttackStudy("pgd", QuickPGD, QUICK, QUICK_TITLE).measurements(config)
-        (pgd,) = super().measurements(config._replace(stored={}))
-        return [AfterQuick(**vars(pgd))]
-
-
-class AfterQuick(AttackMeasurement):
-    def make_room(self, context: RunContext) -> None:
-        stored = context.stored.pop(self.about.key)
-        quick = rename_study(context.store, stored, QUICK, QUICK_TITLE, reused_by="strong")
-        context.stored[quick.key] = quick
+        if self.configure(config)[0].quick:
+            return AttackStudy("pgd", QuickPGD, QUICK, "Quick PGD").measurements(config)
+        return super().measurements(config)

@@ -45,6 +45,11 @@ def plan_measurements(
     for name in (*names, *settings.study_settings):
         if name == "toy":
             raise BrittleError("The toy trains its own models: run `brittle paper --study toy`.")
+        if name == QUICK:
+            raise BrittleError(
+                f"{QUICK} names only the records of quick PGD. Run it with --study quick or --set "
+                "pgd.quick=true, and give its settings as in --set pgd.steps=50."
+            )
         if name not in studies:
             raise BrittleError(
                 f"There is no study {name!r}.{did_you_mean(name, [*studies, *PRESETS])} "
@@ -85,7 +90,7 @@ def _in_each_norm(study: Study, config: StudyConfig) -> list[Measurement]:
     fitting = [found for norm, found in each.items() if found[0].about.norm == norm]
     if len(fitting) < 2:
         return fitting[0] if fitting else each[config.run.norm]
-    name = next(iter(each.values()))[0].about.study
+    name = next(iter(each.values()))[0].about.set_as
     unnamed = None in config.run.radii.values()  # those norms would take the file's radii
     if "eps" in config.options or (unnamed and name in config.run.file_eps):
         raise BrittleError(

@@ -31,7 +31,8 @@ def estimate_seconds(settings: ToySettings) -> float:
     """Roughly estimate the experiment's time on two CPU cores."""
     steps = settings.train_steps + settings.cw_rounds * settings.cw_steps
     steps += settings.ddn_steps + settings.pgd_steps
-    steps += round(Multistart(starts=settings.starts, steps=settings.start_steps).passes() / 2)
+    if settings.starts:
+        steps += round(Multistart(starts=settings.starts, steps=settings.start_steps).passes() / 2)
     scale = max(0.2, (settings.size / 224) ** 2)  # small images still pass through all the weights
     a_step = scale * sum(SECONDS_A_STEP[name] for name in settings.names)
     return settings.seeds * (steps * a_step + SECONDS_A_SEED)
@@ -69,9 +70,12 @@ def _check_manifest(store: ToyStore, settings: ToySettings, seed: int) -> None:
         return
     check_same(store.name, "the toy networks of revision", before.revision, now.revision)
     check_same(store.name, "the seed", before.seed, now.seed)
+    # A multistart search may join a folder that has none.
+    free = () if before.settings["starts"] else ("starts", "start_steps")
     for key, value in now.settings.items():
-        check_same(store.name, f"toy.{key}", before.settings.get(key, value), value)
-    if before.settings.keys() != now.settings.keys():  # an older folder, which gains a search
+        if key not in free:
+            check_same(store.name, f"toy.{key}", before.settings[key], value)
+    if before != now:
         store.save_manifest(now)
 
 
@@ -111,16 +115,18 @@ def _attack(networks: dict[str, nn.Module], settings: ToySettings, **arguments: 
         "cw.first_c": settings.cw_first_c,
         "ddn.steps": settings.ddn_steps,
         "ddn.first_radius": apart / 5,
-        f"{MULTISTART}.starts": settings.starts,
-        f"{MULTISTART}.steps": settings.start_steps,
     }
+    own = {}
+    if settings.starts:
+        own[MULTISTART] = Multistart
+        searches[f"{MULTISTART}.starts"] = settings.starts
+        searches[f"{MULTISTART}.steps"] = settings.start_steps
     pgd = {"pgd.steps": settings.pgd_steps, "pgd.stable_loss": True}
     with warnings.catch_warnings():
         # Two images are soon learnt by heart, and no loss used here is troubled by that.
         warnings.filterwarnings("ignore", ".*logits are saturated")
         # After a kill, the first run would warn of what the second is about to finish.
         warnings.filterwarnings("ignore", ".*PGD, L2 is unfinished")
-        own = {MULTISTART: Multistart}
         run(studies=["cw", "ddn"], attacks=own, eps=settings.pgd_radius, settings=searches)
         # Under the paper's protocol PGD takes every step, rather than stop at its first success.
         run(studies=["pgd"], eps=settings.pgd_radius, settings=pgd, protocol="paper")

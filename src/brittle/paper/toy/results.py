@@ -91,8 +91,7 @@ def spread(change: Pixels, images: Pixels, label: int) -> tuple[float, float]:
 
 
 def _attacks(settings: dict[str, Any]) -> list[str]:
-    """List the attacks of a folder, which lack the multistart search if it is an older one."""
-    return [name for name in ATTACKS if name != MULTISTART or "starts" in settings]
+    return [name for name in ATTACKS if name != MULTISTART or settings["starts"]]
 
 
 def _margin_kept(entry: NetworkEntry) -> dict[int, float]:

@@ -25,7 +25,7 @@ class ToySettings(Options):
     cw_rate: float = Field(0.03, gt=0, description="C&W's learning rate")
     cw_first_c: float = Field(30, gt=0, description="C&W's c in the first round")
     ddn_steps: int = Field(150, gt=0, description="DDN's steps")
-    starts: int = Field(8, gt=0, description="the multistart search's starting points")
+    starts: int = Field(8, ge=0, description="the multistart search's starting points; 0 for none")
     start_steps: int = Field(20, gt=0, description="its steps from each; refinements scale with it")
     pgd_steps: int = Field(20, gt=0, description="PGD's steps")
     pgd_radius: float = Field(40, gt=0, description="PGD's L2 radius")

@@ -1,6 +1,7 @@
 """Where each thing lives in the toy experiment's folder, and how it is encoded."""
 
 import io
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,13 +10,14 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from brittle.core.errors import BrittleError
-from brittle.store.files import DiskFiles
+from brittle.store.files import DiskFiles, parsed
+from brittle.store.manifest import FORMAT
+from brittle.store.migrate import migrated_toy
 from brittle.store.run import RunStore
 
 T = TypeVar("T")
 Pixels = NDArray[np.float32]
 
-FORMAT = 1
 CLASSES = ("vertical", "horizontal")
 MULTISTART = "multistart"
 ATTACKS = {"cw": "C&W", "ddn": "DDN", "pgd": "PGD", MULTISTART: "Multistart"}
@@ -39,10 +41,12 @@ class NetworkEntry(BaseModel):
 class ToyStore:
     def __init__(self, files: DiskFiles) -> None:
         self.files, self.name = files, str(files.root)
-        self._read = RunStore(files, self.name).read
 
     def manifest(self) -> ToyManifest | None:
-        manifest = self._read("toy.json", ToyManifest.model_validate_json)
+        def parse(content: bytes) -> ToyManifest:
+            return ToyManifest.model_validate(migrated_toy(json.loads(content)))
+
+        manifest = self._read("toy.json", parse)
         if manifest and manifest.format_version > FORMAT:
             raise BrittleError(f"{self.name} was written by a newer Brittle. Upgrade to open it.")
         return manifest
@@ -82,3 +86,6 @@ class ToyStore:
                 f"{name} is gone from {self.name}. Delete seed-{seed} and run the command again."
             )
         return pixels
+
+    def _read(self, name: str, parse: Callable[[bytes], T]) -> T | None:
+        return parsed(self.files, self.name, name, parse)

@@ -28,8 +28,8 @@ def toy_text(values: pd.DataFrame, images: Pixels, attacks: Sequence[str]) -> st
         )
     else:
         sentences.append(
-            "This folder has no multistart search, so its least distances may be far too large. "
-            "Run the command again to add it."
+            "No multistart search ran, so the least distances may be far too large. Run the "
+            "command with toy.starts above 0 to add it."
         )
     for row in values[(values.metric == "learnt") & (values.value < 1)].itertuples():
         failed = round(row.n * (1 - row.value))

@@ -32,11 +32,10 @@ def select_images(source: Source, settings: Settings, store: RunStore) -> Select
         refuse(store.name, "whose images.parquet is gone, so its records can't be checked")
     known = {entry.image: entry.digest for entry in stored}
     by_id = {item.id: item for item in source.items}
-    if source.kind == "dataset":
-        stored = [_with_class_name(entry, by_id.get(entry.image), source) for entry in stored]
     check_images(store.name, stored, [_entry(by_id[i], known[i]) for i in known if i in by_id])
 
-    order, bit_depth = source.shuffled(settings.seed), _set_depth(source, settings, store)
+    bit_depth = _set_depth(source, settings, store, [by_id[image] for image in known])
+    order = source.shuffled(settings.seed)
     asked = order[: settings.limit]
     new = [item for item in asked if item.id not in known]
     found = survey(source, new)
@@ -53,9 +52,10 @@ def select_images(source: Source, settings: Settings, store: RunStore) -> Select
     items = old + new
     if items and not found.digests:
         cause = next(iter(found.unreadable.values()))
+        hint = " A sheet's paths start from its own folder." if "sheet" in source.kind else ""
         raise BrittleError(
             f"None of the images in {source.name} can be read. The first is {items[0].place}: "
-            f"{cause}." + " A sheet's paths start from its own folder." * ("sheet" in source.kind)
+            f"{cause}.{hint}"
         )
     if found.unreadable and not settings.skip_unreadable:
         causes = [f"{name}: {cause}" for name, cause in found.unreadable.items()]
@@ -70,22 +70,20 @@ def select_images(source: Source, settings: Settings, store: RunStore) -> Select
     return Selection(items, entries + stored[len(entries) :], found, bit_depth)
 
 
-def _set_depth(source: Source, settings: Settings, store: RunStore) -> int | None:
+def _set_depth(
+    source: Source, settings: Settings, store: RunStore, stored: list[Item]
+) -> int | None:
     """Give the source the folder's bit depth or the user's, and return it if there is one."""
     manifest, given = store.manifest(), settings.bit_depth
     bits = manifest.data.bit_depth if manifest else None
-    if given and bits is not None:
-        check_same(store.name, "the bit depth", bits or 16, given, "leave out --bit-depth")
-    bits = given if bits is None else bits
-    source.depth = Depth(bits or 16, legacy=bits == 0)
-    return bits
-
-
-def _with_class_name(entry: ImageEntry, item: Item | None, source: Source) -> ImageEntry:
-    """An earlier release stored the numbers of some datasets whose names are read now."""
-    if item and entry.label == str(source.numbers.get(str(item.label), "")):
-        return entry._replace(label=str(item.label))
-    return entry
+    if given and bits:
+        check_same(store.name, "the bit depth", bits, given, "leave out --bit-depth")
+    source.depth = Depth(bits or given or 16)
+    if manifest and manifest.data.depth_unchecked:
+        survey(source, stored)
+        if declared := source.depth.declared:
+            refuse(store.name, f"that read its {declared}-bit files as {bits}-bit, too dark")
+    return bits or given
 
 
 def _digest(source: Source, item: Item) -> str:

@@ -25,11 +25,11 @@ from brittle.runner.preflight.radii import breaking_radii, spanning_radii
 from brittle.runner.preflight.space import new_space, preprocessing_cost, stored_space, wanted_by
 from brittle.runner.progress import Display
 from brittle.store.manifest import DataEntry, Invocation, Manifest, Note
-from brittle.store.merging import check_measurement, check_model, check_same, merge, refuse
+from brittle.store.merging import Fit, check_measurement, check_model, check_same, merge, refuse
 from brittle.store.run import RunStore
+from brittle.store.superseding import supersede
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
-from brittle.studies.pgd import AfterQuick
 from brittle.studies.plan import check_source, plan_measurements
 
 logger = logging.getLogger(__name__)
@@ -98,6 +98,10 @@ def prepare(
         _validate(measurements, context)
     for measurement in measurements:
         measurement.check_models(context)
+    measurements = [m for m in measurements if not _is_left_as_it_is(m, context)]
+    for measurement in measurements:
+        if _fit(measurement, context) is not Fit.SAME:
+            display.warn(_why_superseded(measurement, context))
     return context, measurements, selection
 
 
@@ -105,11 +109,29 @@ def _validate(measurements: list[Measurement], context: RunContext) -> None:
     """Refuse measurements that don't suit the images, or disagree with the folder's."""
     for measurement in measurements:
         measurement.set_shape(context.reader.space.shape)
-        about = measurement.about
-        if about.key in context.stored and not isinstance(measurement, AfterQuick):
-            check_measurement(context.store.name, context.stored[about.key], about.settings)
+        _fit(measurement, context)
     for measurement in measurements:
         measurement.validate(context)
+
+
+def _fit(measurement: Measurement, context: RunContext) -> Fit:
+    about = measurement.about
+    if about.key not in context.stored:
+        return Fit.SAME
+    return check_measurement(context.store.name, context.stored[about.key], about.settings)
+
+
+def _is_left_as_it_is(measurement: Measurement, context: RunContext) -> bool:
+    """Whether the folder has it at an older revision, and the command has nothing to add."""
+    return _fit(measurement, context) is Fit.OLDER and not any(measurement.tasks(context))
+
+
+def _why_superseded(measurement: Measurement, context: RunContext) -> str:
+    old, new = context.stored[measurement.about.key], measurement.about
+    cause = f"was begun at revision {old.revision}, and can't go on at revision {new.revision}"
+    if old.is_own:
+        cause = "was begun with code that may have changed since"
+    return f"{new.heading} {cause}, so it starts afresh. Its earlier results go to superseded/."
 
 
 def _try_model(
@@ -140,10 +162,12 @@ def register(
     """Write run.json and the image list, which must be on disk before any record of theirs."""
     store, now = context.store, _manifest(context, measurements, selection)
     for measurement in measurements:
+        key = measurement.about.key
+        if _fit(measurement, context) is not Fit.SAME:
+            supersede(store, context.stored[key])
+            now.measurements[key].notes.append(_why_superseded(measurement, context))
         measurement.make_room(context)
-    if before := store.manifest():
-        before.measurements = context.stored
-    manifest = merge(before, now)
+    manifest = merge(store.manifest(), now)
     for item in context.items:  # an image that was skipped before may have been mended
         manifest.data.skipped.pop(item.id, None)
     store.save_manifest(manifest)
