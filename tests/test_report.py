@@ -147,7 +147,8 @@ def test_a_study_of_the_general_kind_is_reported_from_its_description(command):
     models = {"a": linear(), "b": linear(seed=1)}
     results = run(models, DATA[0], "fourier", settings={"fourier.grid": 3}, out="run")
     manifest = json.loads(Path("run/run.json").read_bytes())
-    general = {"kind": "conditions", "title": "Ripples", "method": "Waves.", "settings": {}}
+    general = {"kind": "conditions", "title": "Ripples", "method": "Waves."}
+    general["settings"] = {"revision": 1}
     manifest["measurements"]["fourier"] |= general
     Path("run/run.json").write_text(json.dumps(manifest))
     shutil.rmtree("run/figures")

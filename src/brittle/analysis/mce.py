@@ -62,6 +62,7 @@ def _differences(manifest: Manifest, cells: list[Cell], images: int) -> Iterator
         yield f"{images} of ImageNet-C's {RELEASED_IMAGES} images"
     if names != set(STANDARD):
         extra = len(names - set(STANDARD))
-        yield f"{len(names) - extra} of its 15 corruptions" + f", and {extra} extra" * bool(extra)
+        standard = f"{len(names) - extra} of its 15 corruptions"
+        yield f"{standard}, and {extra} extra" if extra else standard
     if len(cells) != 5 * len(names):
         yield "not all 5 severities"

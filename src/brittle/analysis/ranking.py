@@ -159,7 +159,7 @@ class Contest:
         if len(trusted) < 2 or not self.tests:
             return
         first, second, *others = trusted
-        among = "Of the others, " * (first != self.names[-1])
+        among = "Of the others, " if first != self.names[-1] else ""
         yield among + self._pair(second, first, briefly=True)
         behind = [name for name in others if self.beats(first, name)]
         if behind and not self.beats(first, second):
@@ -190,7 +190,7 @@ class Contest:
         return isinstance(self.result, Curve) or OVERALL in self.result.groups(a, b)
 
     def _figure(self, row: Any) -> str:
-        mark = " ⚠ see its warning" * (row.model in self.warnings)
+        mark = " ⚠ see its warning" if row.model in self.warnings else ""
         if not row.n:
             return f"no image to score{mark}"
         value, low, high = map(self.metric.show, (row.value, row.low, row.high))
@@ -230,7 +230,7 @@ class Contest:
             return ", since they didn't meet the same attacks"
         if frozenset((a, b)) not in self.tests:
             return ", since they share no image to score"
-        return " from the built-in sample" * (self.analysis.manifest.data.kind == "sample")
+        return " from the built-in sample" if self.analysis.manifest.data.kind == "sample" else ""
 
     def _pair(self, a: str, b: str, briefly: bool = False) -> str:
         if reason := self._untested(a, b):
@@ -242,7 +242,9 @@ class Contest:
         ahead, behind = (test.model_a, test.model_b)[::sign]
         low, high = map(metric.show_gap, sorted((sign * test.low + 0.0, sign * test.high + 0.0)))
         p = "p < 0.001" if test.p_adjusted < 0.001 else f"p = {test.p_adjusted:.2g}"
-        detail = f"{low} to {high}" + f"; corrected {p}, n = {test.n}" * (not briefly)
+        detail = f"{low} to {high}"
+        if not briefly:
+            detail += f"; corrected {p}, n = {test.n}"
         gap = f"{metric.show_gap(abs(test.difference))}{metric.gap_unit} ({detail})"
         if decided:
             caution = ", but see its warning" if test.warning else ""

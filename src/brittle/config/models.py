@@ -177,8 +177,9 @@ def _listed(name: str, paths: Sequence[Path]) -> dict[Path, Path]:
     depth = 1
     while len({file.parts[-depth:] for file in files}) < len(files):
         depth += 1
-    for file in (file for file in files if not file.is_file()):
-        raise BrittleError(f"There is no file {file}, among the 'weights' of {name!r}.")
+    for file in files:
+        if not file.is_file():
+            raise BrittleError(f"There is no file {file}, among the 'weights' of {name!r}.")
     return {file: Path(*file.parts[-depth:]) for file in files}
 
 

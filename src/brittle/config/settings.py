@@ -135,8 +135,10 @@ def read_config(path: Path) -> dict[str, Any]:
         raise BrittleError(f"In {path}, write the models' shared options under [defaults].")
     options = {f"models.{name}": table for name, table in tables.items()} | {"defaults": defaults}
     for name, table in options.items():
-        for key in table.keys() & Settings.model_fields.keys() - ModelSpec.model_fields.keys():
-            raise BrittleError(f"In {path}, {key!r} fell into [{name}]. Move it to the top.")
+        if strays := table.keys() & Settings.model_fields.keys() - ModelSpec.model_fields.keys():
+            raise BrittleError(
+                f"In {path}, {min(strays)!r} fell into [{name}]. Move it to the top."
+            )
     studies = [t for name, t in values.items() if name != "models" and isinstance(t, dict)]
     for table in (values, *tables.values(), *studies):
         _anchor_paths(table, path.parent)

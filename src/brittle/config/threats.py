@@ -20,8 +20,9 @@ def threat_settings(norm: Any, eps: Any) -> dict[str, Any]:
     norms = list(dict.fromkeys(filter(None, [*(str(n).strip() for n in listed), *named])))
     if len(norms) < 2 and not named:
         return {"norm": norms[0]} if norms else {}
-    for name in (name for name in norms if name not in NORMS):
-        raise BrittleError(f"There is no norm {name!r}.{did_you_mean(name, NORMS)}")
+    for name in norms:
+        if name not in NORMS:
+            raise BrittleError(f"There is no norm {name!r}.{did_you_mean(name, NORMS)}")
     if not (named or eps is None or is_auto(eps)):
         raise BrittleError(
             "With several norms, say which radii are in which, as in --eps linf=4/255,8/255,l2=0.5."

@@ -90,7 +90,7 @@ def _pick(
     if len(likely) == 1:
         return likely[0]
     problem = f"has no {what} column {given!r}" if given else f"doesn't say which are its {what}s"
-    choices = [*columns, *[f"or {NO_LABELS}"] * (what == "label")]
+    choices = [*columns, f"or {NO_LABELS}"] if what == "label" else columns
     raise BrittleError(f"{name} {problem}. Pick with --{what}-column: {some_of(choices, 30)}.")
 
 

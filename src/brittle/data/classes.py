@@ -61,13 +61,13 @@ def _as_sampled(dataset: Any, numbers: Mapping[str, int]) -> Mapping[str, int]:
     if not isinstance(dataset, DatasetFolder):
         return numbers
     pairs = {(Path(file).parent.name, number) for file, number in dataset.samples}
-    sampled = dict(pairs)
-    if len(sampled) == len(pairs) and sampled.keys() <= numbers.keys():
-        for name, number in sorted(pairs - numbers.items()):
-            raise BrittleError(
-                f"The dataset's class_to_idx gives {name!r} the number {numbers[name]}, but its "
-                f"samples of that folder have {number}. Make its classes' numbers agree in both."
-            )
+    sampled, disagreeing = dict(pairs), pairs - numbers.items()
+    if disagreeing and len(sampled) == len(pairs) and sampled.keys() <= numbers.keys():
+        name, number = min(disagreeing)
+        raise BrittleError(
+            f"The dataset's class_to_idx gives {name!r} the number {numbers[name]}, but its "
+            f"samples of that folder have {number}. Make its classes' numbers agree in both."
+        )
     return numbers
 
 

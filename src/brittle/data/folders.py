@@ -45,8 +45,9 @@ def open_folder(folder: Path, files: list[Path] | None = None) -> FileSource:
     paths = [path for path in files if is_image(path)]
     others = [path.as_posix() for path in files if not is_image(path)]
     if not paths:
+        held = f", only {some_of(others, 4)}" if others else ""
         raise BrittleError(
-            f"{folder} holds no images{f', only {some_of(others, 4)}' * bool(others)}. "
+            f"{folder} holds no images{held}. "
             "Give the folder that has the image files, or one file that holds the data."
         )
     loose = [path.name for path in paths if len(path.parts) == 1]

@@ -42,7 +42,9 @@ def _download(api: HfApi, name: str, choices: Choices) -> tuple[list[Path], list
         return [folder / file for file in files], notes
     files, notes = choices.shards(name, listed)
     paths = [api.hf_hub_download(name, f, repo_type="dataset", revision=revision) for f in files]
-    return [Path(str(path)) for path in paths], notes + [PARTIAL] * ("/partial-" in files[0])
+    if "/partial-" in files[0]:
+        notes.append(PARTIAL)
+    return [Path(str(path)) for path in paths], notes
 
 
 def _listing(api: HfApi, name: str) -> tuple[str, list[str]]:

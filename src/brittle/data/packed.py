@@ -46,7 +46,7 @@ def reading(file: Path, kind: str, *also: type[Exception]) -> Iterator[None]:
         yield
     except (*DAMAGE, *also) as error:
         if cause := getattr(error, "strerror", None):
-            hint = " Its images are unpacked in TMPDIR." * ("space" in cause)
+            hint = " Its images are unpacked in TMPDIR." if "space" in cause else ""
             raise BrittleError(f"Can't read {file}: {cause}.{hint}") from error
         raise BrittleError(
             f"{file} is cut off, damaged or not {kind}. Download or save it again. ({gist(error)})"

@@ -91,7 +91,7 @@ def _samples(file: Path, others: list[str]) -> dict[str, Sample]:
         if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError("the archive's end is missing")
     if not (samples := {key: sample for key, sample in samples.items() if sample.images}):
-        held = f", only {some_of(list(names), 3)}. Unpack it, and give the folder" * bool(names)
+        held = f", only {some_of(list(names), 3)}. Unpack it, and give the folder" if names else ""
         raise BrittleError(f"{file} holds no image files{held}.")
     others += [path for path, key in names.items() if key not in samples]
     return samples

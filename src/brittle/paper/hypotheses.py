@@ -60,7 +60,7 @@ class PartFinding:
         return "groups" if all(c.of_groups for c in self.comparisons) else "these checkpoints"
 
     def __str__(self) -> str:
-        scope = f" for {self.about}" * (self.verdict != UNDECIDED and self.about != "groups")
+        scope = "" if self.verdict == UNDECIDED or self.about == "groups" else f" for {self.about}"
         effects = "; ".join(map(str, self.comparisons))
         lacks = f" It is open because {'; '.join(self.missing)}." if self.missing else ""
         return f"{self.title}: {self.verdict}{scope}. Measured: {effects}.{lacks}"

@@ -177,6 +177,6 @@ def _cell(row: Any) -> Cell:
     digits = 3 if row.metric == "mean L2" and row.published < 10 else 1
     value, low, high = (f"{number:.{digits}f}" for number in (row.value, row.low, row.high))
     return Cell(
-        value + "*" * bool(row.note),
+        f"{value}*" if row.note else value,
         f"{low}–{high}, n = {row.n}; paper {row.published:g}, {row.difference:+z.{digits}f}",
     )

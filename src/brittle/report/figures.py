@@ -207,7 +207,7 @@ def against_queries(analysis: Analysis, curve: Curve, metric: str, axes: Axes) -
 
 def against_passes(analysis: Analysis, curve: Curve, axes: Axes) -> Handles:
     """Draw accuracy against the passes spent as the effort rises. A flat end has converged."""
-    over = " over the radii" * (len(curve.radii) > 1)
+    over = " over the radii" if len(curve.radii) > 1 else ""
     label = f"{analysis.accuracy.capitalize()}{over} (%)"
     axes.set(xlabel="Passes an image, as the effort rises", ylabel=label)
     axes.set_title("A curve that ends flat has converged", fontsize="medium")

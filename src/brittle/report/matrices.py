@@ -61,7 +61,8 @@ def _table(analysis: Analysis, grid: Grid, radius: float, metric: str, name: str
         rows = {"(clean)": [percent(clean[(target,)], images) for target in targets], **rows}
     at = format_radius(radius, grid.about.norm)
     caption = f"{grid.about.title} at {at}, {images} images: {MEANINGS[metric]}"
-    caption += ", without a model's attack on itself" * analysis.of_groups
+    if analysis.of_groups:
+        caption += ", without a model's attack on itself"
     few = len(targets) <= MOST_WRITTEN
     return Table(name, caption, targets, rows, "Source", "upright" if few else "collapsed")
 
@@ -91,4 +92,5 @@ def _heat_map(analysis: Analysis, grid: Grid, radius: float, axes: Axes) -> None
     axes.set_yticks(range(len(sources)), next(labels), fontsize="small")
     axes.set(xlabel="Target", ylabel="Source")
     at = format_radius(radius, grid.about.norm)
-    axes.set_title(f"Error{' (and fooled)' * written} in %, at {at}", fontsize="medium")
+    shown = "Error (and fooled)" if written else "Error"
+    axes.set_title(f"{shown} in %, at {at}", fontsize="medium")

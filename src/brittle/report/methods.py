@@ -11,47 +11,51 @@ from brittle.store.manifest import Manifest, MeasurementEntry, ModelEntry
 
 UNSAID = {"norm", "eps", "export", "revision", "fit_images"}
 UNUSED_WHEN_QUICK = {"travel", "stable_loss", "loss"}
+DESCRIBED = ("radius", "distance", "corruptions", "conditions")  # kinds whose method is stated
 UNSET = (("target", ""), ("step_size", 0))
 
 
 def methods(analysis: Analysis) -> str:
+    return " ".join(_sentences(analysis))
+
+
+def _sentences(analysis: Analysis) -> Iterator[str]:
     run, data = analysis.manifest, analysis.manifest.data
     versions = {"{brittle}, torch {torch}".format(**c.versions): None for c in run.invocations}
     models = [_model(name, model, data.shape) for name, model in run.models.items()]
     resized = "images" if data.resize.always else "images of another size"
-    titles = _listed(list(dict.fromkeys(curve.about.title for curve in analysis.all_attacks)))
-    sentences = [
+    yield (
         f"We evaluated {_listed(models)} with Brittle ({'; '.join(versions)}) on "
-        f"{len(analysis.images)} of the {data.available} images of {data.name} (seed {run.seed}).",
+        f"{len(analysis.images)} of the {data.available} images of {data.name} (seed {run.seed})."
+    )
+    yield (
         f"Every model was given the same pixels, in [0, 1] at {data.shape[1]} × {data.shape[2]}, "
-        f"where radii were measured; {resized} were {data.resize.describe(data.crop)}.",
-        *["Only the outputs of the data's classes competed."] * data.restricted,
-        *(_chosen(norm, radii) for norm, radii in run.auto_eps.items()),
-        *(_study(entry) for entry in run.measurements.values() if entry.kind != "clean"),
-        *(
-            f"Gradient searches on {name} ran in {', and in '.join(model.precisions_used)}."
-            for name, model in run.models.items()
-            if set(model.precisions_used) - {"fp32"}
-        ),
-        *(
-            sentence
-            for name, model in run.models.items()
-            for sentence in _adaptive(name, model, run)
-        ),
-        *(union.about.method for union in analysis.unions),
-        "Every result was judged by the model itself, with any PyTorch module in fp32.",
-        *[f"The worst case is over {titles}, for each image."] * bool(titles),
-        "Accuracies have 95% Wilson intervals.",
-        *["Models were compared by exact paired sign-flip tests, with Holm's correction."]
-        * (len(models) > 1),
-        *[_groups(analysis)] * bool(analysis.groups.named),
-        *(f"Caution: {note}" for note in merged(analysis.notes)),
-    ]
-    return " ".join(sentences)
+        f"where radii were measured; {resized} were {data.resize.describe(data.crop)}."
+    )
+    if data.restricted:
+        yield "Only the outputs of the data's classes competed."
+    yield from (_chosen(norm, radii) for norm, radii in run.auto_eps.items())
+    yield from (_study(entry) for entry in run.measurements.values() if entry.kind != "clean")
+    for name, model in run.models.items():
+        if set(model.precisions_used) - {"fp32"}:
+            yield f"Gradient searches on {name} ran in {', and in '.join(model.precisions_used)}."
+    for name, model in run.models.items():
+        yield from _adaptive(name, model, run)
+    yield from (union.about.method for union in analysis.unions)
+    yield "Every result was judged by the model itself, with any PyTorch module in fp32."
+    if titles := list(dict.fromkeys(curve.about.title for curve in analysis.all_attacks)):
+        yield f"The worst case is over {_listed(titles)}, for each image."
+    yield "Accuracies have 95% Wilson intervals."
+    if len(models) > 1:
+        yield "Models were compared by exact paired sign-flip tests, with Holm's correction."
+    if analysis.groups.named:
+        yield _groups(analysis)
+    yield from (f"Caution: {note}" for note in merged(analysis.notes))
 
 
 def _model(name: str, model: ModelEntry, shape: tuple[int, ...]) -> str:
-    facts = [*[model.origin] * (model.origin != name), f"{model.outputs} classes"]
+    facts = [] if model.origin == name else [model.origin]
+    facts.append(f"{model.outputs} classes")
     facts += [f"mean {_written(model.mean)}", f"std {_written(model.std)}"]
     if model.size and model.size != shape[1:]:
         facts.append(f"resizing to {model.size[0]} × {model.size[1]} inside")
@@ -100,14 +104,15 @@ def _study(entry: MeasurementEntry) -> str:
     radii = _listed([format_radius(radius, entry.norm) for radius in entry.radii])
     at = f" at {radii}" if radii and entry.kind != "distance" else ""
     counts = _listed([str(count - unscored(entry)) for count in sorted(set(entry.images.values()))])
-    others = " others" * bool(unscored(entry))
+    others = " others" if unscored(entry) else ""
     fitted = f", fitted on {entry.fitted_on}{others}" if entry.fitted_on else ""
     unsaid = UNSAID | UNUSED_WHEN_QUICK if entry.settings.get("quick") else UNSAID
     said = {k: v for k, v in entry.settings.items() if k not in unsaid and (k, v) not in UNSET}
     settings = [f"{key} = {_written(value)}" for key, value in said.items()]
-    settings += [f"revision = {entry.revision}"] * (entry.revision > 1)
-    listed = f" ({'; '.join(settings)})" * bool(settings)
-    how = f" {entry.method}" * (entry.kind in ("radius", "distance", "corruptions", "conditions"))
+    if entry.revision > 1:
+        settings.append(f"revision = {entry.revision}")
+    listed = f" ({'; '.join(settings)})" if settings else ""
+    how = f" {entry.method}" if entry.kind in DESCRIBED else ""
     return f"{entry.heading} ran{at} on {counts} images{fitted}{listed}.{how}"
 
 

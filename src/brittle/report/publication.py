@@ -92,20 +92,25 @@ def results_table(analysis: Analysis) -> str:
     for (norm, radius), label in zip(threats, labels, strict=True):
         here = {c.about.title: _column(view, c, radius) for c in curves if c.about.norm == norm}
         if len(threats) > 1:
-            body += [r"\midrule"] * bool(body)
+            if body:
+                body.append(r"\midrule")
             span = 1 + len(others) + len(titles)
             body.append(latex_row(rf"\multicolumn{{{span}}}{{l}}{{\emph{{{latex_text(label)}}}}}"))
         body += _rows(view, [*others.values(), *(here.get(title, {}) for title in titles)])
     body = body or list(_rows(view, list(others.values())))
 
-    caption = f"{view.accuracy.capitalize()} in %" + f" at {''.join(labels)}" * (len(labels) == 1)
-    caption += ", as mean ± standard deviation over each group's members" * view.of_groups
-    caption += ". The best is in bold" * (len(view.members) > 1) + "."
+    caption = f"{view.accuracy.capitalize()} in %"
+    if len(labels) == 1:
+        caption += f" at {labels[0]}"
+    if view.of_groups:
+        caption += ", as mean ± standard deviation over each group's members"
+    caption += ". The best is in bold." if len(view.members) > 1 else "."
     for mark, meaning in (
         ("†", "Its lead is not significant"),
         ("⚠", "A trust check failed, or it met fewer attacks"),
     ):
-        caption += f" {mark} {meaning}." * any(latex_text(mark) in row for row in body)
+        if any(latex_text(mark) in row for row in body):
+            caption += f" {mark} {meaning}."
     return booktabs("results", caption, ["Method", *others, *titles], body)
 
 
@@ -126,5 +131,7 @@ def _column(
         if name not in trusted:
             cells[name] += latex_text("⚠")
         elif len(found) > 1 and entry.value == max(trusted.values()):
-            cells[name] = rf"\textbf{{{cells[name]}}}" + latex_text("†") * (entry.mark != BEST)
+            cells[name] = rf"\textbf{{{cells[name]}}}"
+            if entry.mark != BEST:
+                cells[name] += latex_text("†")
     return cells

@@ -17,8 +17,11 @@ def scorecard_table(analysis: Analysis) -> Table:
         for name in card.members
     }
     caption = f"Scorecard: {view.accuracy} in %"
-    caption += " (each group's mean)" * view.of_groups + ", with 95% intervals"
-    caption += "; at a radius, the worst case" * bool(view.worst_cases)
+    if view.of_groups:
+        caption += " (each group's mean)"
+    caption += ", with 95% intervals"
+    if view.worst_cases:
+        caption += "; at a radius, the worst case"
     for mark in sorted({cell.mark for cells in rows.values() for cell in cells} - {""}):
         caption += f". {MARKS[mark]} {MEANINGS[mark]}"
     titles, corner = [column.title for column in columns], view.noun.capitalize()

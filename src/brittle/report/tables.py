@@ -195,6 +195,7 @@ def mistaken_for(analysis: Analysis, attacked: bool) -> Iterator[Table]:
     rows = {name: [cells.get((name, m), BLANK) for m in models] for name in most_first.index}
     name, when = ("attacked", "under attack") if attacked else ("clean", "on clean images")
     caption = f"Each class's commonest mistake {when}, and how often it was made"
-    caption += ", over a group's members" * analysis.by_group.of_groups
+    if analysis.by_group.of_groups:
+        caption += ", over a group's members"
     if rows:
         yield Table(f"mistakes-{name}", caption, models, rows, "Class", _upright_unless_long(rows))
