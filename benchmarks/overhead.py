@@ -81,7 +81,7 @@ def operations() -> None:
         for steps in (100, 200):
             how = {"eps": 1e-6, "settings": {f"{study}.steps": steps}, "progress": False}
             with (
-                mock.patch("brittle.engine.model_runner.ModelRunner.sync_every", 4),
+                mock.patch("brittle.engine.model.Model.sync_every", 4),
                 mock.patch.object(Tensor, "is_cpu", False),
                 Counting() as counting,
             ):

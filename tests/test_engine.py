@@ -15,9 +15,9 @@ from toys import Wrapped, by_image, convnet, exact_distances, labelled, linear, 
 
 from brittle.attacks.base import FixedEpsilonAttack, State
 from brittle.attacks.losses import log_odds
-from brittle.engine.model_runner import ModelRunner
+from brittle.data.stream import PixelReader
+from brittle.engine.copies import Tuned, tune
 from brittle.engine.pool import Pool
-from brittle.engine.tuning import Tuned, tune
 from brittle.studies import STUDIES
 from brittle.studies.attack import AttackStudy
 
@@ -97,9 +97,7 @@ def test_fgsm_carries_nothing_but_the_worst_case_does():
     ],
 )
 def test_a_lying_search_copy_changes_no_verdict(lie, monkeypatch):
-    monkeypatch.setattr(
-        "brittle.engine.model_runner.tune", lambda m, _: Tuned(Wrapped(m, lie), "a liar")
-    )
+    monkeypatch.setattr("brittle.engine.model.tune", lambda m, _: Tuned(Wrapped(m, lie), "a liar"))
     model = linear()
     data = labelled(model)
     robust = exact_distances(model, *data, "linf")[:, None] > RADII
@@ -221,15 +219,15 @@ def test_lowered_precision_is_lifted_for_the_run_and_put_back(request):
 @pytest.mark.parametrize("study", ["fgsm", "pgd"])
 def test_memory_holds_about_a_batch_of_images(study, monkeypatch):
 
-    alive, most, read = weakref.WeakValueDictionary(), [0], ModelRunner.pixels
+    alive, most, read = weakref.WeakValueDictionary(), [0], PixelReader.one
 
-    def counted(runner, samples):
-        batch = read(runner, samples)
-        alive[id(batch)] = batch
-        most[0] = max(most[0], sum(map(len, alive.values())))
-        return batch
+    def counted(reader, item):
+        image = read(reader, item)
+        alive[id(image)] = image
+        most[0] = max(most[0], len(alive))
+        return image
 
-    monkeypatch.setattr(ModelRunner, "pixels", counted)
+    monkeypatch.setattr(PixelReader, "one", counted)
     run(linear(), labelled(linear(), 300), study, eps=RADII, batch_size=8)
     assert 8 <= most[0] <= 16
 

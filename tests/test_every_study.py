@@ -10,7 +10,7 @@ import pytest
 import torch
 from toys import Wrapped, labelled, rowwise, run, run_unanalysed, seeded, shortest
 
-from brittle.engine.model_runner import probe_pixels
+from brittle.runner.memory import probe_pixels
 from brittle.studies import STUDIES
 
 DATA = labelled(rowwise(), 7)

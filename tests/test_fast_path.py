@@ -2,10 +2,8 @@
 
 import json
 import threading
-from functools import cache, partial
-from inspect import unwrap
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -21,14 +19,13 @@ from brittle.core.access import Access
 from brittle.data import open_source
 from brittle.data.pixels import ImageSpace
 from brittle.data.stream import PixelReader, ReadAhead, survey
-from brittle.engine import calibration
+from brittle.engine.copies import Halved
 from brittle.engine.device import choose_device, true_fp32
-from brittle.engine.fast import Halved
-from brittle.engine.model_runner import ModelRunner
+from brittle.engine.model import Model
 from brittle.engine.pool import Pool
 from brittle.models import load_model
+from brittle.runner.precision_trial import is_faster
 from brittle.studies import STUDIES
-from brittle.studies.strong import StrongMeasurement
 
 RADII = [0.001, 0.003, 0.01, 0.02]
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -41,7 +38,7 @@ def entry(folder="run"):
 @pytest.fixture
 def fast_halves(monkeypatch):
     """As if half precision were quick here, and every run long enough for the trial."""
-    monkeypatch.setattr("brittle.engine.calibration.is_faster", lambda *_: True)
+    monkeypatch.setattr("brittle.runner.precision_trial.is_faster", lambda *_: True)
     monkeypatch.setattr("brittle.runner.precision.REPAYS", 0)
 
 
@@ -117,7 +114,7 @@ def test_a_resumed_run_searches_as_it_began_and_a_flag_overrules_that(monkeypatc
     run(**given, limit=20)
     assert entry()["search_precision"]["precision"] != "fp32"
     before = entry()["search_precision"]
-    monkeypatch.setattr("brittle.runner.precision.calibrate", None)
+    monkeypatch.setattr("brittle.runner.precision.run_trial", None)
     run(**given, limit=30)
     assert entry()["search_precision"] == before
     run(**given, precision="fp32")
@@ -170,7 +167,6 @@ def test_a_model_that_cannot_be_halved_or_compiled_still_runs(monkeypatch):
     assert entry()["search_precision"] == {
         "precision": "fp32",
         "least_radius": {},
-        "tf32_radius": {},
         "compiled": False,
     }
     assert results.records.equals(run({"m": model}, data, eps=RADII).records)
@@ -198,7 +194,7 @@ def test_looking_only_every_few_steps_changes_no_record(study, monkeypatch):
     )
     given = {"settings": brief(study), "norm": norm, "eps": eps, "batch_size": 4}
     expected = run(convnet(), data := labelled(convnet(), 8), study, **given).records
-    monkeypatch.setattr(ModelRunner, "sync_every", 3)
+    monkeypatch.setattr(Model, "sync_every", 3)
     monkeypatch.setattr("brittle.core.tensors.Tensor.is_cpu", False)
     pd.testing.assert_frame_equal(run(convnet(), data, study, **given).records, expected, rtol=0.01)
 
@@ -302,44 +298,21 @@ def test_a_card_that_torch_cannot_use_gives_way_to_the_cpu(monkeypatch):
         assert choose_device(None).type == "cpu"
 
 
-@pytest.mark.parametrize(("harm", "radii"), [(False, {"linf": RADII[0]}), (True, {})])
-def test_tf32_serves_the_searches_if_it_is_as_strong_and_never_the_judge(harm, radii, monkeypatch):
-    monkeypatch.setattr("brittle.engine.calibration.has_tf32", lambda _: True)
-    monkeypatch.setattr("brittle.runner.precision.REPAYS", 0)
-    forwards, backwards = set(), set()
-
-    def lowered():
-        return torch.backends.cuda.matmul.allow_tf32
-
-    def forward(net, images):
-        forwards.add((images.requires_grad, lowered()))
-        if images.requires_grad:
-            images.register_hook(lambda slope: backwards.add(lowered()) or slope)
-        return net(images.flip(3) if harm and lowered() else images)
-
-    data = labelled(linear(), 30)
-    results = run({"m": Wrapped(linear(), forward)}, data, "quick,strong", eps=RADII, out="run")
-    assert (
-        entry()["search_precision"]["tf32_radius"] == radii and ("TF32" in results.methods) != harm
-    )
-    assert (True, True) in forwards and (False, True) not in forwards
-    assert True in backwards and not lowered() and torch.backends.cudnn.allow_tf32
-    survives = exact_distances(linear(), *data, "linf")[:, None] > RADII
-    assert np.array_equal(by_image(results, "strong"), survives)
-
-
-def test_like_models_get_the_same_precision_whatever_the_clock_says(monkeypatch):
-    clock = iter([3, 3, 3, 1, 1, 1])  # one answer for the device, and none for a model
-    monkeypatch.setattr(calibration, "warm_seconds", lambda _: next(clock))
-    monkeypatch.setattr(
-        calibration, "_multiplies_faster", cache(unwrap(calibration._multiplies_faster))
-    )
-
-    def halved(width):
-        runner = SimpleNamespace(device=torch.device("cpu"), exact=torch.nn.Linear(width, width))
-        return calibration.is_faster(runner, "bf16")
-
-    assert [halved(width) for width in (1000, 1001, 1002, 100)] == [True, True, True, False]
+@pytest.mark.parametrize(
+    ("capabilities", "width", "halves"),
+    [
+        ({"amx_bf16": True, "amx_fp16": False}, 1000, ["bf16"]),
+        ({"amx_bf16": True, "amx_fp16": True}, 1000, ["fp16", "bf16"]),
+        ({"amx_bf16": True}, 100, []),
+        ({"avx2": True, "f16c": True, "amx_bf16": False}, 1000, []),
+    ],
+)
+def test_a_cpu_halves_a_large_model_if_it_has_the_instructions(
+    capabilities, width, halves, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
+    model = Model(torch.nn.Linear(width, width), torch.zeros(2, width), 1)
+    assert [half for half in ("fp16", "bf16") if is_faster(model, half)] == halves
 
 
 def test_batches_refill_across_shards_and_conditions(monkeypatch):
@@ -354,18 +327,14 @@ def test_batches_refill_across_shards_and_conditions(monkeypatch):
     assert sizes[-1] == 12
 
 
-def test_strong_alone_claims_no_precision_that_it_cannot_use(fast_halves, monkeypatch):
-    monkeypatch.setattr(StrongMeasurement, "trial_epsilons", lambda self, _: self.about.radii)
-    monkeypatch.setattr("brittle.engine.calibration.has_tf32", lambda _: True)
+def test_strong_alone_claims_no_precision_that_it_cannot_use(fast_halves):
     given = {"data": labelled(linear(), 8), "studies": "strong", "eps": 0.01, "compile": True}
-    run({"m": linear()}, **given, out="run")
-    assert entry()["precisions_used"] == ["TF32 allowed from L∞ 0.01 up"]
-    run({"m": linear()}, **given, precision="bf16", out="pinned")
-    assert not entry("pinned")["precisions_used"]
+    run({"m": linear()}, **given, precision="bf16", out="run")
+    assert not entry()["precisions_used"]
 
 
 def test_no_image_falls_far_behind(monkeypatch, few_rounds):
-    monkeypatch.setattr("brittle.engine.scheduler.MOST_BEHIND", 0)
+    monkeypatch.setattr("brittle.engine.run.MOST_BEHIND", 0)
     monkeypatch.setattr("brittle.studies.measurement.SAVE_EVERY", 1e9)  # one file, as they finish
     run(convnet(), labelled(convnet(), 200), "strong", eps=0.004, batch_size=8, out="run")
     order = pd.Index(pd.read_parquet("run/images.parquet").image)

@@ -95,7 +95,7 @@ def test_the_records_are_the_golden_ones(name):
     pd.testing.assert_frame_equal(
         found.drop(columns=efforts), golden.drop(columns=efforts), rtol=2e-3, atol=1e-6
     )
-    # An effort divides by a difference of margins, which can be all rounding. Its inverse is stable.
+    # An effort divides by a difference of margins, which can be all rounding. Its inverse holds.
     pd.testing.assert_frame_equal(1 / found[efforts], 1 / golden[efforts], rtol=2e-3, atol=1e-3)
 
 

@@ -18,7 +18,7 @@ LAYERS = [
     "studies analysis",
     "report",
     "runner",
-    "api",
+    "api in_memory",
     "paper",
     "cli __init__",
     "__main__",
@@ -32,8 +32,9 @@ UNKNOWN_TO = {
     "report": LOADS_TORCH,
     "store": (*LOADS_TORCH, "brittle.attacks"),
     "attacks": ("rich", "pathlib"),
-    "engine": ("brittle.attacks.pgd", "brittle.attacks.autoattack", "ray"),
+    "engine": ("brittle.attacks.pgd", "brittle.attacks.autoattack", "brittle.data", "pathlib"),
 }
+UNKNOWN_TO["engine"] += tuple(f"brittle.core.records.{kind}" for kind in ("Record", "Description"))
 
 
 def imports():

@@ -19,7 +19,7 @@ from toys import (
 )
 
 from brittle.attacks.fab import TargetedFAB, move_to_plane
-from brittle.engine.tuning import Tuned
+from brittle.engine.copies import Tuned
 from brittle.studies import STUDIES
 from brittle.studies.attack import AttackStudy
 
@@ -135,9 +135,7 @@ def test_an_example_that_only_fools_the_search_copy_is_searched_again(monkeypatc
     def eager(inner, images):  # gives up class 0 a little before the real model does
         return inner(images) - torch.tensor([0.002, 0])
 
-    monkeypatch.setattr(
-        "brittle.engine.model_runner.tune", lambda m, _: Tuned(Wrapped(m, eager), "eager")
-    )
+    monkeypatch.setattr("brittle.engine.model.tune", lambda m, _: Tuned(Wrapped(m, eager), "eager"))
     images, labels = labelled(linear())
     data = images[labels == 0], labels[labels == 0]
     results = run(linear(), data, "fmn", norm="l2")

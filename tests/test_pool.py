@@ -17,9 +17,9 @@ from toys import (
 import brittle
 from brittle.attacks.losses import cross_entropy, log_odds
 from brittle.attacks.strong import LATER
+from brittle.engine.copies import Tuned
 from brittle.engine.judge import judge
-from brittle.engine.model_runner import ModelRunner
-from brittle.engine.tuning import Tuned
+from brittle.engine.model import Model
 
 
 def with_batch_sizes(model, *given, **arguments):
@@ -104,10 +104,10 @@ def test_a_rejected_search_goes_on_from_where_it_was_however_late_it_is_read(mon
 
         return Tuned(Wrapped(model, forward), "biased")
 
-    monkeypatch.setattr("brittle.engine.model_runner.tune", hasty)
+    monkeypatch.setattr("brittle.engine.model.tune", hasty)
     given = {"data": labelled(linear(), 40), "eps": [0.003, 0.01]}
     expected, _ = with_batch_sizes(linear(), **given)
-    monkeypatch.setattr(ModelRunner, "sync_every", 4)
+    monkeypatch.setattr(Model, "sync_every", 4)
     pd.testing.assert_frame_equal(with_batch_sizes(linear(), **given)[0], expected)
     assert expected.queries.max() > 20  # some ran again on the model itself
 
@@ -117,7 +117,8 @@ def test_a_least_distance_survives_a_judge_that_rounds_another_way(study, monkey
     """The judge's boundary lies 5% further from each image than the one that the search meets."""
 
     def stricter(model, batch, pixels, *rest):
-        return judge(lambda x: model(x.lerp(batch.clean, 1 - 1 / 1.05)), batch, pixels, *rest)
+        shifted = Wrapped(model.module, lambda net, x: net(x.lerp(batch.clean, 1 - 1 / 1.05)))
+        return judge(Model(shifted, batch.clean, len(pixels)), batch, pixels, *rest)
 
     monkeypatch.setattr("brittle.engine.pool.judge", stricter)
     data, settings = labelled(linear(), 6), {"boundary.steps": 3000}
@@ -143,7 +144,7 @@ class InPlace(brittle.FixedEpsilonAttack):
 
 
 def test_a_users_attack_is_never_stepped_past_its_end(monkeypatch):
-    monkeypatch.setattr(ModelRunner, "sync_every", 4)
+    monkeypatch.setattr(Model, "sync_every", 4)
     images, labels = labelled(linear(), 40)
     records = run_unanalysed(
         linear(), (images, labels), [], attacks={"mine": InPlace}, eps=0.01

@@ -27,12 +27,15 @@ from toys import (
 
 from brittle.attacks import ATTACKS
 from brittle.attacks.bandits import Bandits
-from brittle.attacks.base import Batch
 from brittle.attacks.boundary import Boundary
+from brittle.attacks.search import Search
 from brittle.core.access import Access
 from brittle.core.randomness import normals
-from brittle.engine.model_runner import probe_pixels
-from brittle.engine.oracle import AttackTracker, CountingOracle
+from brittle.engine.model import Copy, Model
+from brittle.engine.oracle import CountingOracle
+from brittle.engine.rows import Image, batch_of
+from brittle.engine.tracker import Tracker
+from brittle.runner.memory import probe_pixels
 
 LABELS_ONLY = [("boundary", "l2"), ("hopskipjump", "l2"), ("hopskipjump", "linf")]
 
@@ -42,19 +45,11 @@ def by_queries(results, study, metric):
     return dict(zip(rows.condition.astype(int), rows.value, strict=True))
 
 
-def batch_of(images, labels, radius):
-    count = len(images)
-    return Batch(
-        images,
-        labels,
-        torch.full((count,), radius),
-        torch.arange(count),
-        0 * labels,
-        images,
-        labels >= 0,
-        labels * 0 - 1,
-        torch.arange(count),
-    )
+def oracle_for(model, attack, images, labels, radius):
+    rows = [Image(str(row), row, label, None) for row, label in enumerate(labels.tolist())]
+    batch = batch_of(images, rows, [Search(attack, radius)] * len(rows), 0, "")
+    wrapped = Model(model, images, len(images))
+    return CountingOracle(wrapped, Copy(), attack, batch, Tracker.blank(batch, attack)), batch
 
 
 @pytest.mark.parametrize(("study", "norm"), LABELS_ONLY)
@@ -115,8 +110,7 @@ def test_the_recorded_queries_are_the_models_own_count_and_within_the_budget(stu
 
 @pytest.mark.parametrize(("attack", "allowed"), [(Boundary(), []), (Bandits(), ["query", "probe"])])
 def test_the_oracle_shows_only_what_the_threat_model_allows(attack, allowed):
-    batch = batch_of(*labelled(linear(), 2), 1.0)
-    oracle = CountingOracle(linear(), batch, AttackTracker.blank(batch, attack), attack)
+    oracle, batch = oracle_for(linear(), attack, *labelled(linear(), 2), 1.0)
     calls = {"query": 1, "probe": 1, "gradient": 2, "class_gradients": 3, "as_module": 0}
     for name in allowed:
         assert getattr(oracle, name)(batch.clean).logits.shape == (2, 2)
@@ -139,8 +133,8 @@ def smooth_linear(side=32):
 
 def test_bandits_estimate_points_along_the_true_gradient():
     model, data = smooth_linear()
-    attack, batch = Bandits(tiles=8), batch_of(*data, 0.01)
-    oracle = CountingOracle(model, batch, AttackTracker.blank(batch, attack), attack)
+    attack = Bandits(tiles=8)
+    oracle, batch = oracle_for(model, attack, *data, 0.01)
     state = attack.start(oracle, batch)
     for _ in range(1000):
         attack.step(oracle, batch, state)

@@ -16,10 +16,9 @@ from toys import COLOUR_MODEL, Wrapped, colour_folders, colour_model, labelled, 
 import brittle
 from brittle import BrittleError
 from brittle.data import open_source
-from brittle.engine import search
-from brittle.engine.task import Task
 from brittle.runner.progress import Display
 from brittle.store.files import locked
+from brittle.studies.task import Task
 
 DATA = labelled(linear(), 30)
 
@@ -31,15 +30,13 @@ def snapshot(folder="run"):
 @pytest.fixture
 def worked(monkeypatch):
     """The (model, study, image) of all work that reaches the engine."""
-    seen, batches, together = [], Task.batches, search.run_together
+    seen, image = [], Task.image
 
-    def note(task):
-        seen.extend((task.model, task.about.study, sample.item.id) for sample in task.samples)
+    def noted(task, sample):
+        seen.append((task.model, task.about.study, sample.item.id))
+        return image(task, sample)
 
-    monkeypatch.setattr(Task, "batches", lambda task, runner: note(task) or batches(task, runner))
-    monkeypatch.setattr(
-        search, "run_together", lambda r, task, s: note(task) or together(r, task, s)
-    )
+    monkeypatch.setattr(Task, "image", noted)
     return seen
 
 

@@ -20,7 +20,8 @@ from toys import run_unanalysed as run
 
 from brittle import BrittleError
 from brittle.attacks import ATTACKS
-from brittle.engine.model_runner import ModelRunner, probe_pixels
+from brittle.engine.model import Model
+from brittle.runner.memory import probe_pixels
 
 
 def queries(results, study):
@@ -100,7 +101,7 @@ def test_a_search_ends_at_the_same_step_in_any_batch_and_on_a_gpus_path(study, m
     given = rowwise(), labelled(rowwise(), 5), study
     settings = {"boundary.steps": 300}
     whole = run(*given, settings=settings).records
-    monkeypatch.setattr(ModelRunner, "sync_every", 3)
+    monkeypatch.setattr(Model, "sync_every", 3)
     monkeypatch.setattr("brittle.core.tensors.Tensor.is_cpu", False)
     pd.testing.assert_frame_equal(run(*given, settings=settings, batch_size=2).records, whole)
 

@@ -12,7 +12,7 @@ from toys import Wrapped, by_image, exact_distances, labelled, linear, rowwise, 
 
 from brittle import BrittleError
 from brittle.attacks import strong
-from brittle.engine.model_runner import probe_pixels
+from brittle.runner.memory import probe_pixels
 
 MODEL = linear(10)
 DATA = labelled(MODEL, 40)

@@ -11,7 +11,7 @@ from scipy import stats
 from torch import nn
 
 from brittle import BrittleError
-from brittle.engine.tuning import same_function
+from brittle.engine.copies import same_function
 from brittle.paper.toy import experiment, networks
 from brittle.paper.toy.experiment import run_toy
 from brittle.paper.toy.networks import has_learnt, train

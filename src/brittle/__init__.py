@@ -8,6 +8,7 @@ from brittle.core.errors import BrittleError
 if TYPE_CHECKING:
     from brittle.api import Results, compare, load
     from brittle.attacks.base import FixedEpsilonAttack, MinimizationAttack, State
+    from brittle.in_memory import attack
 
 __all__ = [
     "BrittleError",
@@ -15,14 +16,16 @@ __all__ = [
     "MinimizationAttack",
     "Results",
     "State",
+    "attack",
     "compare",
     "load",
 ]
+_MODULES = dict.fromkeys(("Results", "compare", "load"), "brittle.api")
+_MODULES["attack"] = "brittle.in_memory"
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `brittle --help` doesn't wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'brittle' has no attribute {name!r}")
-    module = "brittle.api" if name in ("Results", "compare", "load") else "brittle.attacks.base"
-    return getattr(import_module(module), name)
+    return getattr(import_module(_MODULES.get(name, "brittle.attacks.base")), name)

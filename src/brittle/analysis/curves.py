@@ -83,7 +83,7 @@ def finished(order: pd.Index, done: pd.Index) -> pd.Index:
 
     Fragile images finish first, so scoring all that an interrupted run has would be biased.
     """
-    return order[: int(np.append(order.isin(done), False).argmin())]
+    return order[: int(np.append(done.unique().get_indexer(order) >= 0, False).argmin())]
 
 
 def measured(entry: MeasurementEntry, records: Records, order: pd.Index) -> Curve:

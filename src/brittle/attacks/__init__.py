@@ -12,7 +12,7 @@ from brittle.attacks.fgsm import FGSM
 from brittle.attacks.fmn import FMN
 from brittle.attacks.hopskipjump import HopSkipJump
 from brittle.attacks.patch import PatchAttack
-from brittle.attacks.quick_pgd import QuickPGD
+from brittle.attacks.pgd import PGD
 from brittle.attacks.sigma_zero import SigmaZero
 from brittle.attacks.spatial import SpatialGrid
 from brittle.attacks.square import Square
@@ -20,7 +20,7 @@ from brittle.attacks.strong import Strong
 
 ATTACKS: dict[str, type[Attack]] = {
     "fgsm": FGSM,
-    "pgd": QuickPGD,
+    "pgd": PGD,
     "apgd": APGD,
     "cw": CarliniWagner,
     "deepfool": DeepFool,
@@ -36,3 +36,5 @@ ATTACKS: dict[str, type[Attack]] = {
     "patch": PatchAttack,
     "spatial": SpatialGrid,
 }
+# These work in one threat alone, which they take without being told.
+OWN_NORM = {"patch": "patch", "spatial": "spatial", "sigma_zero": "l0"}

@@ -62,7 +62,7 @@ class APGD(FixedEpsilonAttack[APGDState], Targetable):
     @classmethod
     def _has_one_aim(cls, targets: int, others: ValidationInfo) -> int:
         if targets and others.data.get("target"):
-            raise ValueError("APGD-T chooses its own classes, so it takes no --target")
+            raise ValueError("APGD-T chooses its own classes, so it takes no target")
         return targets
 
     def passes(self) -> float:

@@ -7,15 +7,17 @@ state's tensors and changes none, and must bear a few steps past its end: the en
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar, cast
 
 import torch
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 
 from brittle.attacks.losses import negative_margin
+from brittle.attacks.plans import Stages, each_radius_alone, on_a_random_model, sweep
+from brittle.attacks.search import Plan, Problem, Results, Search
 from brittle.config.options import Options
 from brittle.core.access import Access
 from brittle.core.radii import NORMS, Norm
@@ -32,14 +34,16 @@ class Batch:
     """The images under attack."""
 
     clean: Tensor
-    label: Tensor  # or the target, if the attack is targeted
+    start: Tensor  # where the plan asks the search to begin, or else `clean`
     eps: Tensor  # infinite for a minimization attack
+    label: Tensor  # or the target, if the attack is targeted
     seed: Tensor
-    attempt: Tensor  # counts from 0; see `IterativeAttack.attempts`
-    previous_adversarial: Tensor  # where the search ended at the next smaller radius, or `clean`
-    is_largest_eps: Tensor
-    target: Tensor  # a class that a cascade tells its stage to aim at, or -1
     image_seed: Tensor  # the same in every study, so that a random model's judge draws alike
+    attempt: Tensor  # counts from 0; see `IterativeAttack.attempts`
+    target: Tensor  # a class that the plan asks the search to aim at, or -1
+    steps: Tensor  # how many the plan asks for, or 0 for the attack's own number
+    is_largest_eps: Tensor
+    has_start: Tensor
 
 
 @dataclass
@@ -80,6 +84,9 @@ class Oracle(Protocol):
     def gradient(self, pixels: Tensor, loss: Loss) -> LossGradient:
         """The loss and its gradient. A targeted attack gets their negatives, for the target."""
 
+    def logits_and_gradient(self, pixels: Tensor, loss: Loss) -> tuple[Tensor, LossGradient]:
+        """The same, after the logits that the loss was taken of."""
+
     def class_gradients(self, pixels: Tensor, classes: Tensor | int, reach: float) -> LossGradient:
         """The logit of each of row × k `classes` less the label's, and the gradient of each.
 
@@ -109,7 +116,7 @@ class Attack(Options):
     follows_eps: ClassVar[bool] = True  # whether --eps replaces its radii
     # Whether it may search in half precision. Small probes and steps along a boundary may not.
     tolerates_half: ClassVar[bool] = False
-    tolerates_tf32: ClassVar[bool] = False  # though not half precision
+    accepts_tuned_copy: ClassVar[bool] = True
     # The default radii in each norm that it works in.
     radii: ClassVar[dict[Norm, str]] = {norm: NORMS[norm].radii for norm in BALLS}
 
@@ -127,6 +134,17 @@ class Attack(Options):
     @property
     def criterion(self) -> Criterion:
         return MISCLASSIFICATION
+
+    def plan(self, problem: Problem) -> Plan[Results]:
+        """Yield the searches that one image needs, and return a result for each radius tried."""
+        stages = stages_of(self, problem.name, problem.random_model)
+        if problem.random_model:
+            return on_a_random_model(stages, Unchanged.judging(self.criterion), problem)
+        return sweep(stages, problem) if problem.stop_early else each_radius_alone(stages, problem)
+
+    def for_images(self, shape: Sequence[int], radii: Sequence[float]) -> Self:
+        """The attack with any setting that depends on the images' shape filled in and checked."""
+        return self
 
     def passes(self) -> float:
         """Roughly the forward passes that one search costs, a backward pass counting as one."""
@@ -166,13 +184,7 @@ BENCHMARK_RADII: dict[Norm, str] = {"linf": "4/255", "l2": "0.5"}
 
 
 class SingleStepAttack(Attack):
-    """Makes its examples in one go, with no search to cut short."""
-
-    accepts_tuned_copy: ClassVar[bool] = True
-
-    @abstractmethod
-    def propose(self, model: Oracle, batch: Batch, radii: Sequence[float]) -> Iterator[Tensor]:
-        """One batch of pixels for each radius."""
+    """Makes its examples in one go, and has each radius judged on its own."""
 
 
 S = TypeVar("S", bound=State)
@@ -181,8 +193,8 @@ S = TypeVar("S", bound=State)
 class IterativeAttack(Attack, Generic[S]):
     """Searches step by step. Its subclasses are the two families below."""
 
-    # Whether a search that met no example hands `state.pixels` to the judge, at one more pass.
-    judges_last_iterate: ClassVar[bool] = True
+    # Whether `batch.start` is where its search at the next smaller radius ended.
+    warm_starts: ClassVar[bool] = False
 
     def attempts(self, classes: int) -> int:
         """How many searches an image gets while none succeeds, such as one for each target."""
@@ -216,7 +228,10 @@ class RandomSearch(FixedEpsilonAttack[RandomSearchState], Targetable):
         return self.queries
 
     def first_point(self, batch: Batch) -> Tensor:
-        return batch.previous_adversarial
+        return batch.start
+
+    def most_queries(self, batch: Batch) -> Tensor:
+        return batch.steps.where(batch.steps > 0, self.queries)
 
     def start(self, model: Oracle, batch: Batch) -> RandomSearchState:
         pixels = self.first_point(batch)
@@ -226,6 +241,10 @@ class RandomSearch(FixedEpsilonAttack[RandomSearchState], Targetable):
 
 class MinimizationAttack(IterativeAttack[S]):
     """Looks for the least distance. Its result is the closest fooling point that it asked about."""
+
+    def plan(self, problem: Problem) -> Plan[Results]:
+        (result,) = yield [Search(self, stop_early=False)]
+        return {math.inf: result}
 
 
 class Cascade(Attack):
@@ -238,51 +257,31 @@ class Cascade(Attack):
         return self.stages()
 
 
-class Stage(NamedTuple):
-    """One search that an adaptive cascade asks for."""
-
-    name: str
-    attack: IterativeAttack[Any]
-    target: int = -1
-    start: Tensor | None = None
+def stages_of(attack: Attack, name: str, random_model: bool = False) -> Stages:
+    """A cascade's stages, or else the attack itself under this name."""
+    if isinstance(attack, Cascade):
+        return attack.stages_for_a_random_model() if random_model else attack.stages()
+    return {name: cast(IterativeAttack[Any], attack)}
 
 
-@dataclass
-class History:
-    """What an adaptive cascade has learnt of one image at one radius. It is stored as JSON."""
+class OneStep(FixedEpsilonAttack[S]):
+    """Does all its work as it starts."""
 
-    clean_margin: float = math.inf
-    margins: dict[int, float] = field(default_factory=dict)  # the lowest to each class
-    misled: bool = False  # the gradient disagreed with finite differences
-    zero_gradient: bool = False
-    failed: bool = False  # a search met NaN
-    passes: list[int] = field(default_factory=list)  # spent by the end of each round
-    efforts: list[float] = field(default_factory=list)  # the least that goes on after each round
+    def passes(self) -> float:
+        return 1
+
+    def step(self, model: Oracle, batch: Batch, state: S) -> Tensor:
+        return torch.ones_like(batch.is_largest_eps)
+
+
+class Unchanged(OneStep[State], Targetable):
+    """Has the judge see the image as it is."""
+
+    accepts_tuned_copy = False
 
     @classmethod
-    def restore(cls, margins: dict[str, float], **others: Any) -> Self:
-        return cls(margins={int(key): margin for key, margin in margins.items()}, **others)
+    def judging(cls, criterion: Criterion) -> Self:
+        return cls(target="given" if criterion is TARGETED else "")
 
-    @property
-    def margin(self) -> float:
-        return min(self.margins.values(), default=math.inf)
-
-    @property
-    def distrusts_gradient(self) -> bool:
-        return self.misled or self.zero_gradient or self.failed
-
-    def note(self, target: int, margin: float) -> None:
-        self.margins[target] = min(self.margins.get(target, math.inf), margin)
-
-
-class AdaptiveCascade(Cascade):
-    """Chooses each image's searches from its own history, in rounds."""
-
-    effort: float
-
-    def goes_on(self, history: History) -> bool:
-        return max(history.efforts, default=0) <= self.effort
-
-    @abstractmethod
-    def next_round(self, history: History) -> Generator[Stage, Any, None]:
-        """Yield stages, each of which is answered with its last state, and update `history`."""
+    def start(self, model: Oracle, batch: Batch) -> State:
+        return State(batch.clean, torch.zeros_like(batch.label))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from brittle.attacks.base import Batch, Oracle, State
-from brittle.attacks.pgd import PGD
+from brittle.attacks.basic_pgd import BasicPGD
 from brittle.core.radii import Norm
 from brittle.core.randomness import uniforms
 from brittle.core.tensors import TINY, choose, per_row
@@ -26,7 +26,7 @@ class MomentumState(State):
     velocity: Tensor
 
 
-class IFGSM(PGD):
+class IFGSM(BasicPGD):
     """I-FGSM examples are made on each model, with every step on every image, and shown to all."""
 
     title = "Transfer"

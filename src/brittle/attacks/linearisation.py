@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from brittle.attacks.base import Batch, FixedEpsilonAttack, Oracle, State, Targetable
+from brittle.attacks.base import Batch, OneStep, Oracle, State, Targetable
 from brittle.attacks.losses import logit_difference, top_other_classes
 from brittle.core.randomness import normals
 from brittle.core.tensors import TINY, dot, per_row
@@ -28,10 +28,8 @@ class Linearised(State):
     error: Tensor  # of the gradient against finite differences, as a share of its own length
 
 
-class Linearisation(FixedEpsilonAttack[Linearised], Targetable):
+class Linearisation(OneStep[Linearised], Targetable):
     """Takes each class's gradient at a point near the image, and checks the nearest class's."""
-
-    judges_last_iterate = False
 
     def passes(self) -> float:
         return 2 + CLASSES + PROBES
@@ -71,6 +69,3 @@ class Linearisation(FixedEpsilonAttack[Linearised], Targetable):
         margin = -self.negative_margin(logits, batch.label)
         error = torch.stack(errors).square().mean(0).sqrt()
         return Linearised(clean, zero, margin, classes, torch.stack(predicted, 1), error)
-
-    def step(self, model: Oracle, batch: Batch, state: Linearised) -> Tensor:
-        return torch.ones_like(batch.is_largest_eps)

@@ -1,7 +1,7 @@
 """PGD on the margin to one class, as in Gowal et al.'s MultiTargeted attack, 2019."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.nn import functional
 from brittle.attacks.base import Batch, FixedEpsilonAttack, Oracle, State, Targetable
 from brittle.attacks.losses import logit_difference, logit_of, without
 from brittle.core.randomness import normals, uniforms
-from brittle.core.tensors import annealed, choose
+from brittle.core.tensors import annealed, choose, maybe_any
 from brittle.threats.l2 import L2
 from brittle.threats.sparse import Sparse
 
@@ -33,8 +33,6 @@ class Widening(NamedTuple):
 
 WIDENINGS = {"l1": Widening(4, 40, 0.6), "l0": Widening(10, 60, 2)}
 
-Start = Literal["clean", "random", "best"]
-
 
 @dataclass
 class MarginState(State):
@@ -48,68 +46,73 @@ class MarginState(State):
 class MarginPGD(FixedEpsilonAttack[MarginState], Targetable):
     """Lowers the margin to `batch.target`, or to the nearest class where that is negative.
 
-    A targeted attack has only one margin, which it reports as class 0's.
+    It takes `batch.steps` steps. With no target it starts from the image. With one, it starts near
+    `batch.start` if that is given, and otherwise at random. A targeted attack has only one margin,
+    which it reports as class 0's.
     """
-
-    judges_last_iterate = False
-    tolerates_tf32 = True
-
-    steps: int
-    start_at: Start
-
-    def passes(self) -> float:
-        return 2 * self.steps
 
     def start(self, model: Oracle, batch: Batch) -> MarginState:
         zero, unknown = torch.zeros_like(batch.label), torch.full_like(batch.eps, torch.inf)
-        pixels = self._first_point(batch)
+        pixels = batch.clean
+        if maybe_any(at_random := _starts_at_random(batch)):
+            pixels = choose(at_random, self._random_point(batch), pixels)
+        if maybe_any(batch.has_start):
+            pixels = choose(batch.has_start, self._partly_redrawn(batch), pixels)
         return MarginState(pixels, zero, torch.zeros_like(pixels), pixels, unknown, zero, unknown)
 
-    def _first_point(self, batch: Batch) -> Tensor:
-        clean, eps, best, ball = batch.clean, batch.eps, batch.previous_adversarial, self.threat
-        if self.start_at == "clean":
-            return clean
-        if isinstance(ball, Sparse):
-            if self.start_at == "random":
-                return ball.random_point(clean, eps, batch.seed)
+    def _random_point(self, batch: Batch) -> Tensor:
+        if isinstance(self.threat, Sparse):
+            return self.threat.random_point(batch.clean, batch.eps, batch.seed)
+        return self.threat.ascend(batch.clean, _blocks(batch), batch.eps, batch.clean, batch.eps)
+
+    def _partly_redrawn(self, batch: Batch) -> Tensor:
+        clean, eps = batch.clean, batch.eps
+        if isinstance(self.threat, Sparse):
             chance = uniforms(batch.seed, torch.zeros_like(batch.seed), clean[0, 0].numel())
-            return best.where(chance.view_as(clean[:, :1]) > UNDONE, clean)
-        if self.start_at == "random":
-            return ball.ascend(clean, _blocks(batch), eps, clean, eps)
-        # Twice the radius crosses the ball, wherever the best point lies.
-        return ball.ascend(best, _window(batch), 2 * eps, clean, eps)
+            return batch.start.where(chance.view_as(clean[:, :1]) > UNDONE, clean)
+        # Twice the radius crosses the ball, wherever the start lies.
+        return self.threat.ascend(batch.start, _window(batch), 2 * eps, clean, eps)
 
     def step(self, model: Oracle, batch: Batch, state: MarginState) -> Tensor:
-        wide = WIDENINGS.get(self.norm) if self.start_at == "random" else None
-        eps = _widened(wide, batch, state.step / self.steps) if wide else batch.eps
-
-        def if_inside(margin: Tensor) -> Tensor:
-            if not wide:
-                return margin
-            distance = self.threat.distance(state.pixels, batch.clean)
-            return margin.where(self.threat.contains(distance, batch.eps), torch.inf)
+        progress, eps, first = state.step / batch.steps, batch.eps, torch.ones_like(batch.eps)
+        inside = torch.ones_like(batch.has_start)
+        if wide := WIDENINGS.get(self.norm):
+            at_random = _starts_at_random(batch)
+            eps = _widened(wide, batch, progress).where(at_random, eps)
+            first = first.masked_fill(at_random, wide.first_step)
+            inside = self.threat.contains(
+                self.threat.distance(state.pixels, batch.clean), batch.eps
+            )
 
         def loss(logits: Tensor, labels: Tensor) -> Tensor:
-            nearest = without(logits.detach(), labels).argmax(1)
-            margin = -self.criterion.objective(logit_difference(logits.detach(), labels, nearest))
-            better = if_inside(margin) < state.margin
-            state.best = choose(better, state.pixels, state.best)
-            state.margin = margin.where(better, state.margin)
             if self.target:
-                return _softened(logits, labels, state.step / self.steps)
-            state.nearest = nearest.where(better, state.nearest)
+                return _softened(logits, labels, progress)
+            nearest = without(logits.detach(), labels).argmax(1)
             return logit_difference(logits, labels, batch.target.where(batch.target >= 0, nearest))
 
-        _, value, gradient = model.gradient(state.pixels, loss)
-        lowest = state.target_margin.fmin(if_inside(-value))
-        state.target_margin = state.margin if self.target else lowest
+        logits, (_, value, gradient) = model.logits_and_gradient(state.pixels, loss)
+        lead, nearest = without(logits, batch.label).max(1)
+        margin = self.criterion.objective(logit_of(logits, batch.label) - lead)
+        better = inside & (margin < state.margin)
+        state.best = choose(better, state.pixels, state.best)
+        state.margin = margin.where(better, state.margin)
+        if self.target:
+            state.target_margin = state.margin
+        else:
+            state.nearest = nearest.where(better, state.nearest)
+            state.target_margin = state.target_margin.fmin((-value).where(inside, torch.inf))
+
         kept = TARGETED_MOMENTUM if self.target else MOMENTUM
         state.velocity = kept * state.velocity + L2.step_direction(gradient)
         last = TARGETED_LAST_STEP if self.target else LAST_STEP
-        length = eps * annealed(state.step, self.steps - 1, wide.first_step if wide else 1, last)
+        length = eps * annealed(state.step, batch.steps - 1, first, last)
         state.pixels = self.threat.ascend(state.pixels, state.velocity, length, batch.clean, eps)
         state.step = state.step + 1
-        return state.step >= self.steps
+        return state.step >= batch.steps
+
+
+def _starts_at_random(batch: Batch) -> Tensor:
+    return (batch.target >= 0) & ~batch.has_start
 
 
 def _widened(wide: Widening, batch: Batch, progress: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """A visible square, as in Karmon, Zoran and Goldberg's LaVAN, 2018, with its place searched."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from pydantic import Field
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from brittle.attacks.base import Batch, FixedEpsilonAttack, Loss, Oracle, State, Targetable
 from brittle.attacks.losses import log_odds, logit_difference, nth_other_class
+from brittle.core.errors import BrittleError
 from brittle.core.radii import NORMS, Norm
 from brittle.core.randomness import draw, uniforms
 from brittle.core.tensors import annealed, choose, per_row
@@ -41,6 +44,17 @@ class PatchAttack(FixedEpsilonAttack[PatchState], Targetable):
     @property
     def threat_model(self) -> ThreatModel:
         return PATCH
+
+    def for_images(self, shape: Sequence[int], radii: Sequence[float]) -> Self:
+        _, height, width = shape
+        for share in radii:
+            if 0 < share * height * width < 1 - 1e-6:
+                least = math.ceil(1e4 / (height * width)) / 1e4
+                raise BrittleError(
+                    f"A patch of {share:g} of a {height} × {width} image is less than a pixel. "
+                    f"Give the patch an eps of {least:g} or more."
+                )
+        return self
 
     def passes(self) -> float:
         return self.steps * self.places

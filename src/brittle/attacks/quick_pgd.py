@@ -1,9 +1,6 @@
-"""PGD with the option of spending its steps only where they can change the verdict."""
-
-from typing import Any, ClassVar
+"""PGD that spends its steps only where they can change the verdict."""
 
 import torch
-from pydantic import Field, ValidationInfo, field_validator
 from torch import Tensor
 
 from brittle.attacks.base import Batch, Oracle, State
@@ -18,44 +15,23 @@ REACH, CURVATURE = 3.5, 0.4
 
 
 class QuickPGD(PGD):
-    """Many small steps up the gradient of the loss, each projected into the radius."""
+    """PGD with long, shrinking steps. Each radius starts from the end of the one below, and all
+    but the largest are left once the gradient shows the boundary far out of reach.
+    """
 
-    paper: ClassVar[dict[str, Any]] = {**PGD.paper, "quick": False}
-
-    quick: bool = Field(False, description="long steps, warm starts, and leaving a hopeless radius")
-    restarts: int = Field(1, gt=0, description="runs in all; the later ones start at random")
-
-    @field_validator("quick")
-    @classmethod
-    def _has_its_own_steps(cls, quick: bool, others: ValidationInfo) -> bool:
-        if quick and (others.data.get("step_size") or others.data.get("loss", "ce") != "ce"):
-            raise ValueError("quick PGD has its own step size and loss")
-        return quick
+    warm_starts = True
 
     def passes(self) -> float:
-        return self.restarts * super().passes() / (4 if self.quick else 1)
-
-    def attempts(self, classes: int) -> int:
-        return self.restarts
-
-    def method(self) -> str:
-        if not self.quick:
-            return super().method()
-        return (
-            "PGD with long, shrinking steps. Each radius starts from the end of the one below, and "
-            "all but the largest are left once the gradient shows the boundary far out of reach."
-        )
+        return super().passes() / 4
 
     def start(self, model: Oracle, batch: Batch) -> State:
         state = super().start(model, batch)
-        if self.quick and not self.random_start:
-            grown = self.threat.stretched(batch.previous_adversarial, batch.clean, batch.eps)
+        if not self.random_start:
+            grown = self.threat.stretched(batch.start, batch.clean, batch.eps)
             state.pixels = choose(batch.attempt == 0, grown, state.pixels)
         return state
 
     def step(self, model: Oracle, batch: Batch, state: State) -> Tensor:
-        if not self.quick:
-            return super().step(model, batch, state)
         _, loss, gradient = model.gradient(state.pixels, _margin_with_the_gradient_of_log_odds)
         step_size = FIRST_STEP / (1 + SLOWING * state.step)
         whole = self.threat.rise(gradient, batch.clean, batch.eps)

@@ -14,14 +14,13 @@ FIRST_SHARE, LAST_SHARE = 0.15, 0.015  # of the changed pixels, that one proposa
 class SparseRS(RandomSearch):
     """Swaps a few of the changed pixels for others of a pure colour, and keeps what gains."""
 
-    judges_last_iterate = False
-
     def step(self, model: Oracle, batch: Batch, state: RandomSearchState) -> Tensor:
         clean, ball, channels = batch.clean, self.threat, batch.clean.shape[1]
         assert isinstance(ball, Sparse)
         chance = uniforms(batch.seed, state.step, clean[0, 0].numel()).view_as(clean[:, :1])
         changed = (state.pixels != clean).any(1, keepdim=True)
-        share = annealed(state.step, self.queries, FIRST_SHARE, LAST_SHARE)
+        queries = self.most_queries(batch)
+        share = annealed(state.step, queries, FIRST_SHARE, LAST_SHARE)
         swapped = (share * changed.flatten(1).sum(1)).clamp_min(1)
         kept = state.pixels.where(~ranked_below(chance * changed, swapped), clean)
 
@@ -37,4 +36,4 @@ class SparseRS(RandomSearch):
         state.pixels = choose(better, proposal, state.pixels)
         state.loss = score.where(better, state.loss)
         state.step = state.step + 1
-        return state.step + 1 >= self.queries
+        return state.step + 1 >= queries

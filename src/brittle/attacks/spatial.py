@@ -1,7 +1,8 @@
 """Engstrom et al., "Exploring the Landscape of Spatial Robustness", 2019: the grid search."""
 
+from collections.abc import Sequence
 from functools import cache
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from pydantic import Field
@@ -12,6 +13,8 @@ from brittle.core.access import Access
 from brittle.core.radii import NORMS, Norm
 from brittle.threats.base import ThreatModel
 from brittle.threats.spatial import FillAlone, Spatial
+
+USUAL_SHIFT = 3 / 28  # of the short side: 3 pixels on MNIST and CIFAR-10, and 24 on ImageNet
 
 
 class SpatialGrid(FixedEpsilonAttack[State], Targetable):
@@ -29,6 +32,10 @@ class SpatialGrid(FixedEpsilonAttack[State], Targetable):
     @property
     def threat_model(self) -> ThreatModel:
         return Spatial(self.shift)
+
+    def for_images(self, shape: Sequence[int], radii: Sequence[float]) -> Self:
+        usual = max(1, round(USUAL_SHIFT * min(shape[1:])))
+        return self.model_copy(update={"shift": float(usual)}) if self.shift < 0 else self
 
     def passes(self) -> float:
         return self.rotations * self.shifts**2 / 3  # most images fall early

@@ -44,9 +44,6 @@ class Square(RandomSearch):
         description="as in AutoAttack: the schedule ignores the budget, and idle proposals count",
     )
 
-    def budget(self) -> int:
-        return self.queries
-
     def first_point(self, batch: Batch) -> Tensor:
         clean = batch.clean
         direction = {"linf": _stripes, "l2": _tiles}[self.norm](clean, batch.seed)
@@ -81,7 +78,7 @@ class Square(RandomSearch):
         state.pixels = choose(better, proposal, state.pixels)
         state.loss = torch.where(better, score, state.loss)
         state.step = state.step + 1
-        return state.step + 1 >= self.queries  # the start took one
+        return state.step + 1 >= self.most_queries(batch)  # the start took one
 
 
 def _signs(chance: Tensor) -> Tensor:
@@ -180,7 +177,5 @@ def _tiles(clean: Tensor, seeds: Tensor) -> Tensor:
 class SquareFromBest(Square):
     """Square, starting from the best point that a gradient search has found."""
 
-    judges_last_iterate = False
-
     def first_point(self, batch: Batch) -> Tensor:
-        return batch.previous_adversarial
+        return batch.start

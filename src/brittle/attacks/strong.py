@@ -6,18 +6,20 @@ small on a smooth model and large on a rugged one.
 """
 
 import math
-from collections.abc import Generator
+from functools import cache
 from statistics import fmean, median
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from pydantic import Field
 from torch import Tensor
 
+from brittle.attacks.adaptive import AdaptiveCascade, History, Waves
 from brittle.attacks.apgd import APGD
-from brittle.attacks.base import AdaptiveCascade, History, IterativeAttack, Stage, Targetable
+from brittle.attacks.base import IterativeAttack, Targetable
+from brittle.attacks.basic_pgd import BasicPGD
 from brittle.attacks.linearisation import ROUNDING, Linearisation
-from brittle.attacks.margin_pgd import MarginPGD, Start
-from brittle.attacks.pgd import PGD
+from brittle.attacks.margin_pgd import MarginPGD
+from brittle.attacks.search import Search
 from brittle.attacks.sparse_rs import SparseRS
 from brittle.attacks.square import Square, SquareFromBest
 from brittle.threats.sparse import Sparse
@@ -51,7 +53,7 @@ PROGRESS = 0.02  # of the margin: a search that gains less is not repeated for l
 GRADIENT_ERROR = 0.4  # against finite differences; past it, the gradient is not to be trusted
 
 
-class Result(NamedTuple):
+class End(NamedTuple):
     """How one gradient search ended."""
 
     pixels: Tensor  # its best point
@@ -108,22 +110,23 @@ class Strong(AdaptiveCascade, Targetable):
         last: IterativeAttack[Any] = self._like(Square, queries=LAST_QUERIES, fixed_schedule=True)
         if isinstance(self.threat, Sparse):
             last = self._like(SparseRS, queries=LAST_QUERIES)
-        return {GRADIENT: self._pgd(FIRST, "clean"), RANDOM: last}
+        return {GRADIENT: self._like(MarginPGD), RANDOM: last}
 
     def stages_for_a_random_model(self) -> dict[str, IterativeAttack[Any]]:
         """Searches of a fixed length, since a noisy margin can't say when to stop."""
         sparse = isinstance(self.threat, Sparse)
-        kind: Any = PGD if sparse else APGD
+        kind: Any = BasicPGD if sparse else APGD
         steps = math.ceil(RANDOM_MODEL_STEPS * math.sqrt(self.effort))
         name = kind.title.lower()
         return {
             f"{name}-{loss}": self._like(kind, steps=steps, loss=loss) for loss in ("ce", "dlr")
         }
 
-    def next_round(self, history: History) -> Generator[Stage, Any, None]:
+    def next_round(self, history: History) -> Waves[None]:
         done = len(history.efforts)
         if done > len(LATER):
-            yield Stage(RANDOM, self.stages()[RANDOM])
+            is_sparse = isinstance(self.threat, Sparse)
+            yield [Search(self.stages()[RANDOM], stage=RANDOM, judge_last=not is_sparse)]
             history.efforts.append(math.inf)
             return
         plan = (FIRST, *LATER)[done]
@@ -136,89 +139,101 @@ class Strong(AdaptiveCascade, Targetable):
         else:
             history.efforts.append(history.margin / gain)
 
-    def _first(self, history: History) -> Generator[Stage, Any, float]:
+    def _first(self, history: History) -> Waves[float]:
         """Search the three likeliest classes, and return how far a linear model was off."""
-        untargeted = yield Stage(GRADIENT, self._pgd(FIRST, "clean"))
+        (untargeted,) = yield [self._pgd(FIRST)]
         nearest, first_margin = int(untargeted.nearest), float(untargeted.margin)
         history.note(nearest, first_margin)
         predicted = yield from self._linearise(history)
         if self.target:
-            return (yield from self._aim(FIRST, history, nearest, "random")).disagreement
+            (end,) = yield from self._aim(FIRST, history, [nearest])
+            return end.disagreement
 
         others = sorted(predicted.keys() - {nearest}, key=predicted.__getitem__)
-        errors = []
-        for target in (nearest, *others[:2]):
-            result = yield from self._aim(FIRST, history, target, "random")
-            errors.append(abs(result.target_margin - predicted.get(target, result.target_margin)))
+        targets = [nearest, *others[:2]]
+        ends = yield from self._aim(FIRST, history, targets)
+        errors = [
+            abs(end.target_margin - predicted.get(target, end.target_margin))
+            for target, end in zip(targets, ends, strict=True)
+        ]
         # The other classes keep the linear model's order, behind the nearest one.
         shift = min(history.margins[c] - predicted[c] for c in predicted.keys() & history.margins)
         for other in others:
             history.margins.setdefault(other, max(predicted[other] + shift, history.margin))
         return fmean(errors) + first_margin - history.margin
 
-    def _linearise(self, history: History) -> Generator[Stage, Any, dict[int, float]]:
+    def _linearise(self, history: History) -> Waves[dict[int, float]]:
         """Check the gradient, and return each class's lowest margin if the model were linear."""
-        stage = Stage(GRADIENT, Linearisation(norm=self.norm))
-        linear = yield stage
-        errors = [float(linear.error)]
-        if errors[0] > GRADIENT_ERROR:  # one check can fail by straddling a kink of the network
-            errors += [float((yield stage).error), float((yield stage).error)]
-        history.misled = median(errors) > GRADIENT_ERROR
+        search = Search(_stage(Linearisation, self.norm, ""), stage=GRADIENT, judge_last=False)
+        (linear,) = checks = yield [search]
+        if float(linear.error) > GRADIENT_ERROR:  # one check can fail by straddling a kink
+            checks += yield [search, search]
+        history.misled = median(float(check.error) for check in checks) > GRADIENT_ERROR
         history.clean_margin = float(linear.clean_margin)
         return dict(zip(linear.classes[0].tolist(), linear.predicted[0].tolist(), strict=True))
 
-    def _later(self, plan: Round, history: History) -> Generator[Stage, Any, float]:
+    def _later(self, plan: Round, history: History) -> Waves[float]:
         """Run one round, and return how far it was from the earlier ones."""
         ranked, before = sorted(history.margins, key=history.margins.__getitem__), history.margin
-        results: list[Result] = []
-        for rank in plan.targets:
-            results.append(
-                (yield from self._aim(plan, history, ranked[rank % len(ranked)], "random"))
-            )
-        best, fruitless = min(results, key=lambda result: result.margin), 0
+        ends = yield from self._aim(plan, history, [ranked[r % len(ranked)] for r in plan.targets])
+        best, fruitless = min(ends, key=lambda end: end.margin), 0
         for _ in range(plan.refinements):
-            results.append((yield from self._aim(plan, history, best.nearest, "best", best.pixels)))
-            fruitless = 0 if results[-1].margin < (1 - PROGRESS) * best.margin else fruitless + 1
-            best = min(best, results[-1], key=lambda result: result.margin)
+            ends += yield from self._aim(plan, history, [best.nearest], best.pixels)
+            fruitless = 0 if ends[-1].margin < (1 - PROGRESS) * best.margin else fruitless + 1
+            best = min(best, ends[-1], key=lambda end: end.margin)
             if fruitless > plan.refinements // 3:
                 break
 
         pixels, margin = best.pixels, best.margin
         for queries in (plan.queries, 4 * plan.queries):
-            state = yield Stage(RANDOM, self._random_search(queries), start=pixels)
-            pixels, margin = state.pixels, -float(state.loss)
+            (state,) = yield [self._random_search(queries, pixels)]
+            pixels, margin = state.pixels[0], -float(state.loss)
             if not (margin < (1 - PROGRESS) * best.margin or history.distrusts_gradient):
                 break
         history.note(best.nearest, margin)
         # What random search gains on the gradient is the surest sign of more to come.
         gains = 2 * max(0, best.margin - margin) + (before - history.margin) / 4
-        return fmean(result.disagreement for result in results) + gains
+        return fmean(end.disagreement for end in ends) + gains
 
     def _aim(
-        self,
-        plan: Round,
-        history: History,
-        target: int,
-        start_at: Start,
-        best: Tensor | None = None,
-    ) -> Generator[Stage, Any, Result]:
-        state = yield Stage(GRADIENT, self._pgd(plan, start_at), target, best)
-        margin, nearest, found = float(state.margin), int(state.nearest), float(state.target_margin)
-        disagreement = abs(found - history.margins.get(target, found))
-        history.note(target, found)
-        history.note(nearest, margin)
-        return Result(state.best, margin, nearest, found, disagreement)
+        self, plan: Round, history: History, targets: list[int], start: Tensor | None = None
+    ) -> Waves[list[End]]:
+        """Aim at these classes side by side, from near `start` or else from random points."""
+        states = yield [self._pgd(plan, target, start) for target in targets]
+        ends = []
+        for target, state in zip(targets, states, strict=True):
+            margin, nearest, found = (
+                float(state.margin),
+                int(state.nearest),
+                float(state.target_margin),
+            )
+            disagreement = abs(found - history.margins.get(target, found))
+            history.note(target, found)
+            history.note(nearest, margin)
+            ends.append(End(state.best[0], margin, nearest, found, disagreement))
+        return ends
 
-    def _pgd(self, plan: Round, start_at: Start) -> MarginPGD:
-        longer = TARGETED_STEPS if self.target else 1
-        longer *= SPARSE_STEPS if isinstance(self.threat, Sparse) else 1
-        return self._like(MarginPGD, steps=longer * plan.steps, start_at=start_at)
+    def _pgd(self, plan: Round, target: int = -1, start: Tensor | None = None) -> Search:
+        steps = plan.steps * (TARGETED_STEPS if self.target else 1)
+        steps *= SPARSE_STEPS if isinstance(self.threat, Sparse) else 1
+        attack = self._like(MarginPGD)
+        return Search(
+            attack, stage=GRADIENT, judge_last=False, start=start, target=target, steps=steps
+        )
 
-    def _random_search(self, queries: int) -> IterativeAttack[Any]:
+    def _random_search(self, queries: int, start: Tensor) -> Search:
+        attack: IterativeAttack[Any]
         if isinstance(self.threat, Sparse):
-            return self._like(SparseRS, queries=queries)
-        return self._like(SquareFromBest, queries=queries, area=0.3)
+            attack = self._like(SparseRS, queries=LAST_QUERIES)
+        else:
+            attack = self._like(SquareFromBest, queries=LAST_QUERIES, area=0.3)
+        return Search(attack, stage=RANDOM, judge_last=False, start=start, steps=queries)
 
     def _like(self, kind: type[A], **settings: Any) -> A:
         """A stage in the same norm, with the same target."""
-        return kind(norm=self.norm, target=self.target, **settings)
+        return cast(A, _stage(kind, self.norm, self.target, **settings))
+
+
+@cache
+def _stage(kind: type[A], norm: str, target: str, **settings: Any) -> A:
+    return kind(norm=norm, target=target, **settings)

@@ -25,6 +25,14 @@ def normals(seeds: Tensor, step: Tensor, shape: Sequence[int]) -> Tensor:
     return (bits + 0.5).div_(2**15).erfinv_().mul_(2**0.5).reshape(-1, *shape)
 
 
+def content_keys(images: Tensor) -> list[str]:
+    """A key for each image that depends on the bits of its fp32 pixels, and on nothing else."""
+    bits, zero = images.flatten(1).view(torch.int32), images.new_zeros(1, dtype=torch.long)
+    weights = _stream(zero, zero, bits.shape[1]) | 1
+    # In parts, since the products are twice the size of the pixels. They wrap round on overflow.
+    return [f"{key:x}" for part in bits.split(64) for key in (part * weights).sum(1).tolist()]
+
+
 def _stream(seeds: Tensor, step: Tensor, count: int) -> Tensor:
     """SplitMix64 from each row's seed: any stretch of it can be had with no generator to keep."""
     position = step[:, None] * count + torch.arange(1, count + 1, device=seeds.device)

@@ -99,17 +99,12 @@ class SearchPrecision(BaseModel):
     precision: Precision = "fp32"
     # In each norm, the least radius that it is used at. Below that, the search is in fp32.
     least_radius: dict[str, float] = {}
-    tf32_radius: dict[str, float] = {}  # likewise for TF32, in the searches that aren't halved
     compiled: bool = False
 
     def __str__(self) -> str:
         spans = [
-            f"{name} from {NORMS[norm].title} {format_radius(radius, norm)} up"
-            for name, radii in (
-                (self.precision, self.least_radius),
-                ("TF32 allowed", self.tf32_radius),
-            )
-            for norm, radius in radii.items()
+            f"{self.precision} from {NORMS[norm].title} {format_radius(radius, norm)} up"
+            for norm, radius in self.least_radius.items()
         ]
         precision = ", ".join(spans) or "fp32"
         return f"{precision}, compiled" if self.compiled else precision

@@ -1,7 +1,12 @@
 """Small operations on batches of images, each row on its own."""
 
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 TINY = torch.finfo(torch.float32).tiny
 
@@ -15,7 +20,7 @@ def dot(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).flatten(1).sum(1)
 
 
-def annealed(step: Tensor, steps: int, first: float, last: float) -> Tensor:
+def annealed(step: Tensor, steps: Tensor | int, first: Tensor | float, last: float) -> Tensor:
     """A cosine schedule from `first` to `last`."""
     return last + (first - last) * (1 + torch.cos(torch.pi * step / steps)) / 2
 
@@ -28,3 +33,7 @@ def choose(rows: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
 def maybe_any(rows: Tensor) -> bool:
     """`rows.any()` on a CPU. Always true on a GPU, where waiting for the answer costs more."""
     return not rows.is_cpu or bool(rows.any())
+
+
+def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

@@ -9,26 +9,28 @@ from itertools import accumulate
 
 import torch
 
-from brittle.engine.running import Owner, Running
+from brittle.attacks.base import RandomSearch
+from brittle.engine.rows import Running, T
 
 WIDTH = 0.5  # in the steps that a gain has lately taken; then about a fifth are dropped
 MEMORY = 0.95  # of those counts, from one batch to the next
 
 
 class LookAhead:
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
+    def __init__(self, attack: RandomSearch) -> None:
+        self.attack = attack
         self.kept, self.gains = 0.0, 0.0
 
     def step(
         self,
-        running: Running[Owner],
-        advance: Callable[[Running[Owner]], Running[Owner]],
+        running: Running[T],
+        advance: Callable[[Running[T]], Running[T]],
         room: int,
-    ) -> Running[Owner]:
+    ) -> Running[T]:
         """Advance each search by one step or more, in one batch of at most `room` rows."""
         most = max(1, min(int(WIDTH * self.kept / (1 + self.gains)), room // len(running)))
-        widths = [min(most, self.steps - step) for step in running.state.step.tolist()]
+        left = self.attack.most_queries(running.batch) - 1 - running.state.step
+        widths = left.clamp(1, most).tolist()
         before = running.rows([row for row, width in enumerate(widths) for _ in range(width)])
         ahead = [step for width in widths for step in range(width)]
         before.state.step += torch.tensor(ahead, device=before.state.step.device)

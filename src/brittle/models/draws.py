@@ -1,14 +1,15 @@
 """Draws from a random model, keyed so that each image's are its own and a run repeats."""
 
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from brittle.core.generators import fixed_randomness, randomness_restored, seed_all
 
 LEAST_JUDGED = 16  # draws behind each score
 PIXELS_AT_ONCE = 8 * 224 * 224
@@ -23,20 +24,17 @@ class Draws(NamedTuple):
     def judged(self) -> int:
         return max(self.per_query, LEAST_JUDGED)
 
-    def logits(self, model: nn.Module, pixels: Tensor, seeds: Sequence[int], count: int) -> Tensor:
+    def logits(
+        self, model: Callable[[Tensor], Tensor], pixels: Tensor, seeds: Sequence[int], count: int
+    ) -> Tensor:
         """Row × draw × class."""
         sizes = [min(self.together, count - done) for done in range(0, count, self.together)]
         rows = []
         with randomness_restored(pixels.device):
             for image, seed in zip(pixels.split(1), seeds, strict=True):
-                _seed(seed, pixels.device)
+                seed_all(seed, pixels.device)
                 rows.append(torch.cat([model(image.repeat(size, 1, 1, 1)) for size in sizes]))
         return torch.stack(rows)
-
-
-def draws_of(model: nn.Module) -> Draws | None:
-    found = getattr(model, "draws", None)
-    return found if isinstance(found, Draws) else None
 
 
 def plan_draws(model: nn.Module, image: Tensor, count: int) -> Draws:
@@ -45,7 +43,7 @@ def plan_draws(model: nn.Module, image: Tensor, count: int) -> Draws:
         with _SharedDraws() as watch:
             model(image.repeat(TRIAL_COPIES, 1, 1, 1))
         after = random.random(), np.random.random()
-        _seed(0, image.device)
+        seed_all(0, image.device)
         shared = watch.found or after != (random.random(), np.random.random())
     return Draws(count, 1 if shared else max(1, PIXELS_AT_ONCE // image[0, 0].numel()))
 
@@ -62,32 +60,3 @@ class _SharedDraws(TorchDispatchMode):
             drew = not result.is_cpu or not before.equal(torch.default_generator.get_state())
             self.found |= drew and result.shape[:1] != (TRIAL_COPIES,)
         return result
-
-
-@contextmanager
-def randomness_restored(device: torch.device) -> Iterator[None]:
-    """Leave the generators of torch, NumPy and Python as they were."""
-    of_numpy, of_python = np.random.get_state(), random.getstate()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
-
-
-@contextmanager
-def fixed_randomness(device: torch.device) -> Iterator[None]:
-    """Give a model the same draws each time."""
-    with randomness_restored(device):
-        _seed(0, device)
-        yield
-
-
-def _seed(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)

@@ -1,6 +1,8 @@
 """Runs a command: checks its input, executes its tasks, and writes the report."""
 
-from contextlib import nullcontext
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from brittle.analysis.analyse import Analysis, analyse
 from brittle.analysis.mistakes import differing_images
@@ -25,7 +27,7 @@ def run_comparison(settings: Settings, progress: bool, report: bool = True) -> A
     if settings.export and not settings.out:
         raise BrittleError("Exported examples need a folder to go to. Give out= as well.")
     folder = locked(settings.out.expanduser()) if settings.out else nullcontext(MemoryFiles())
-    with folder as files, Display(progress) as display:
+    with folder as files, Display(progress) as display, _old_objects_frozen():
         store = RunStore(files, str(settings.out or "this run"))
         context = _execute(settings, store, display)
         analysis = analyse(store)
@@ -35,6 +37,19 @@ def run_comparison(settings: Settings, progress: bool, report: bool = True) -> A
             display.status("Writing the report")
             write_report(analysis, store)
     return analysis
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Spare each full garbage collection the imported libraries' objects, which take it 0.4 s."""
+    if gc.get_freeze_count():  # the caller has seen to that, and it isn't ours to undo
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _execute(settings: Settings, store: RunStore, display: Display) -> RunContext:

@@ -20,12 +20,12 @@ from brittle.core.errors import BrittleError, gist
 from brittle.core.libraries import is_library
 from brittle.data.stream import ReadAhead
 from brittle.engine.device import default_batch_size
-from brittle.engine.task import Task
 from brittle.runner.cache import ModelCache
 from brittle.runner.schedule import Schedule, Scheduled
 from brittle.runner.worker import SentModel
 from brittle.store.run import SHARD
 from brittle.studies.context import RunContext
+from brittle.studies.task import Task
 
 logger = logging.getLogger(__name__)
 

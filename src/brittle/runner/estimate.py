@@ -20,13 +20,11 @@ from brittle.analysis.notes import merged
 from brittle.config.settings import Settings
 from brittle.data.source import Item
 from brittle.engine.device import choose_device, describe_device, true_fp32
-from brittle.engine.memory import retry_until_it_fits, set_up
-from brittle.engine.model_runner import ModelRunner
-from brittle.engine.task import Phase, Task
 from brittle.report.page import write_report
 from brittle.runner.cache import ModelCache
 from brittle.runner.forecast import Estimate, Work
-from brittle.runner.local import reading_ahead
+from brittle.runner.local import with_pixels
+from brittle.runner.memory import retry_until_it_fits, set_up
 from brittle.runner.preflight.prepare import plan, prepare, register
 from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule, Scheduled
@@ -34,6 +32,7 @@ from brittle.store.files import OverlayFiles
 from brittle.store.run import RunStore
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
+from brittle.studies.task import LoadedModel, Phase, Task
 
 SHARE = 0.1  # of a study's time on a model goes to its sample,
 LEAST, MOST = 2, 20  # but within these many seconds
@@ -69,7 +68,7 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
         skipped: Skipped = defaultdict(set)
         for name, studies in _by_model_and_study(left).items():
             reader, size = context.reader, context.models[name].entry.batch_size
-            runner = set_up(cache.get(name), reader, reader.space.shape, device, size)
+            runner = set_up(cache.get(name), reader.space.shape, device, size)
             loaded = perf_counter()
             for scheduled in studies.values():
                 display.status(f"Timing {scheduled[0].task.cost.title}")
@@ -93,13 +92,13 @@ def _by_model_and_study(left: Sequence[Scheduled]) -> dict[str, dict[object, lis
 
 
 def _work(
-    scheduled: Sequence[Scheduled], context: RunContext, runner: ModelRunner, skipped: Skipped
+    scheduled: Sequence[Scheduled], context: RunContext, runner: LoadedModel, skipped: Skipped
 ) -> Work:
     measurement, first = scheduled[0]
     tasks, phase = [task for _, task in scheduled], first.phase
     count = sum(task.cost.total for task in tasks)
     counted = Work(first.cost.title, count, first.cost.unit, count * _counted(context, first))
-    if phase is Phase.CALIBRATE:  # later searches use the precision that it chooses
+    if phase is Phase.PRECISION:  # later searches use the precision that it chooses
         seconds = _time(measurement, first, context, runner).seconds
         return counted._replace(seconds=seconds, timed=count)
     if phase is Phase.TRANSFER or counted.unit != "images":  # a fixed number of passes
@@ -122,7 +121,7 @@ def _sample(
     measurement: Measurement,
     tasks: Sequence[Task],
     context: RunContext,
-    runner: ModelRunner,
+    runner: LoadedModel,
 ) -> tuple[Work, set[Item]]:
     """Run ever larger parts of the tasks, and return the estimate with the images that ran."""
     work, each = counted._replace(rough=True), _counted(context, tasks[0])
@@ -165,18 +164,18 @@ def _counted(context: RunContext, task: Task) -> float:
     return task.cost.passes * context.models[task.model].seconds_a_pass
 
 
-def _time(measurement: Measurement, task: Task, context: RunContext, runner: ModelRunner) -> Timing:
+def _time(measurement: Measurement, task: Task, context: RunContext, runner: LoadedModel) -> Timing:
     return retry_until_it_fits(partial(_time_once, measurement, task, context, runner), runner)
 
 
 def _time_once(
-    measurement: Measurement, task: Task, context: RunContext, runner: ModelRunner
+    measurement: Measurement, task: Task, context: RunContext, runner: LoadedModel
 ) -> Timing:
     started, unfinished, alone_from = perf_counter(), len(task.items), inf
     limit = inf if task.phase is Phase.CLEAN else CUT_OFF  # every other study needs clean records
     task = measurement.load(context, task)
     with (
-        reading_ahead(runner, context.reader, task.items),
+        with_pixels(task, context.reader, runner) as task,
         closing(measurement.save(context, task, task.run(runner, task))) as progress,
     ):
         for finished in progress:

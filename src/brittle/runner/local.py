@@ -1,17 +1,17 @@
 """Runs tasks in this process, with one model on the device at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from brittle.data.source import Item
 from brittle.data.stream import PixelReader, ReadAhead
-from brittle.engine.memory import fits, set_up
-from brittle.engine.model_runner import ModelRunner
 from brittle.runner.cache import ModelCache
+from brittle.runner.memory import fits, set_up
 from brittle.runner.schedule import Schedule, Scheduled
+from brittle.studies.task import LoadedModel, Task
 
 
 def run_locally(schedule: Schedule, cache: ModelCache, device: torch.device) -> None:
@@ -19,28 +19,24 @@ def run_locally(schedule: Schedule, cache: ModelCache, device: torch.device) -> 
     while work:
         scheduled = work.pop(0)
         model, reader = scheduled.task.model, context.reader
-        if runner is None or runner.exact.name != model:
+        if runner is None or runner.module.name != model:
             runner = None  # before the next model loads
             size = context.models[model].entry.batch_size
-            runner = set_up(cache.get(model), reader, reader.space.shape, device, size)
+            runner = set_up(cache.get(model), reader.space.shape, device, size)
         finished = fits(partial(_run, schedule, scheduled, runner), runner)
-        schedule.note(model, runner.search, runner.batch_size)
+        schedule.note(model, runner.tuning, runner.batch_size)
         if not finished:
             schedule.display.status(f"Out of memory: going on with batches of {runner.batch_size}")
             work = schedule.remaining()  # without the images that were saved
 
 
-def _run(schedule: Schedule, scheduled: Scheduled, runner: ModelRunner) -> None:
-    task = schedule.load(*scheduled)
-    with reading_ahead(runner, schedule.context.reader, task.items):
+def _run(schedule: Schedule, scheduled: Scheduled, runner: LoadedModel) -> None:
+    with with_pixels(schedule.load(*scheduled), schedule.context.reader, runner) as task:
         schedule.save(scheduled.measurement, task, task.run(runner, task))
 
 
 @contextmanager
-def reading_ahead(
-    runner: ModelRunner, reader: PixelReader, items: Sequence[Item]
-) -> Iterator[None]:
-    with closing(ReadAhead(reader, items, 2 * runner.batch_size)) as ahead:
-        if runner.device.type != "cpu":  # a CPU has no core to spare for that
-            runner.read = ahead
-        yield
+def with_pixels(task: Task, reader: PixelReader, runner: LoadedModel) -> Iterator[Task]:
+    """Let the task read its images, in the background unless the model needs the CPU itself."""
+    with closing(ReadAhead(reader, task.items, 2 * runner.batch_size)) as ahead:
+        yield replace(task, read=reader if runner.device.type == "cpu" else ahead)

@@ -4,15 +4,13 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from brittle.attacks.base import IterativeAttack
-from brittle.attacks.pgd import PGD
+from brittle.attacks.basic_pgd import BasicPGD
 from brittle.core.records import SearchPrecision
-from brittle.engine.calibration import Trial, calibrate
-from brittle.engine.task import Cost, Phase, Task
+from brittle.runner.precision_trial import Trial, run_trial
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement, Progress
+from brittle.studies.task import Cost, Phase, Task
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +25,12 @@ class PrecisionTrial(Measurement):
     chosen_for: str  # the hardware, settings and radii
 
     def save(self, context: RunContext, task: Task, outputs: Iterable[SearchPrecision]) -> Progress:
-        (mode,) = outputs
-        _adopt(context, task.model, mode, self.chosen_for)
+        (chosen,) = outputs
+        _adopt(context, task.model, chosen, self.chosen_for)
         yield 1
 
 
-def calibration(
+def precision_trial(
     context: RunContext,
     measurements: Sequence[Measurement],
     model: str,
@@ -40,22 +38,16 @@ def calibration(
 ) -> tuple[PrecisionTrial, Task] | None:
     """Plan the trial, if one is needed. `work` is what the model has left."""
     settings = context.settings
-    passes = sum(t.cost.total * t.cost.passes for m, t in work if m.trial_epsilons(context))
-    halvable = sum(t.cost.total * t.cost.passes for m, t in work if m.half_precision_epsilons)
-    halves = any(measurement.half_precision_epsilons for measurement in measurements)
-    radii: dict[IterativeAttack[Any], list[float]] = {}
+    passes = sum(t.cost.total * t.cost.passes for m, t in work if m.half_precision_epsilons)
+    radii: dict[BasicPGD, list[float]] = {}
     for measurement in measurements:
-        for eps in filter(None, measurement.trial_epsilons(context)):
-            attack = PGD.read({"norm": measurement.about.norm, "steps": TRIAL_STEPS})
+        for eps in filter(None, measurement.half_precision_epsilons):
+            attack = BasicPGD.read({"norm": measurement.about.norm, "steps": TRIAL_STEPS})
             radii[attack] = sorted({*radii.get(attack, ()), eps})
     entry = context.models[model].entry
     if settings.protocol == "paper" or entry.draws or entry.surrogate:  # fp32 throughout
         return None
     asked = f"{context.hardware}; {settings.precision}; {settings.compile}; {list(radii.values())}"
-    if not halves:  # `strong` alone, which can use only TF32
-        asked += "; TF32 alone"
-        if settings.precision != "auto":
-            return None
     # A resumed run searches as it began.
     if not (passes and radii) or entry.precision_chosen_for == asked:
         return None
@@ -65,25 +57,24 @@ def calibration(
     if precision == "auto" and passes < REPAYS * cost:
         precision = "fp32"
     compiled = settings.compile if context.on_gpus else bool(settings.compile)
-    compiled = compiled if halves else False
     chosen_for = asked if precision == settings.precision else ""
     if precision == "fp32" and compiled is False:  # there is nothing to try
         _adopt(context, model, SearchPrecision(), chosen_for)
         return None
-    trial = Trial(radii, halvable, None if precision == "auto" else precision, compiled, halves)
+    trial = Trial(radii, passes, None if precision == "auto" else precision, compiled)
     measurement = PrecisionTrial(
         about=measurements[0].about,
-        run=partial(calibrate, trial),
+        run=partial(run_trial, trial),
         passes=cost if context.on_gpus and precision == "auto" else 1,
-        phase=Phase.CALIBRATE,
+        phase=Phase.PRECISION,
         chosen_for=chosen_for,
     )
     progress = Cost(f"Choosing how to search on {model}", 1, measurement.passes, "trials")
     return measurement, measurement.task(model, context.items[:TRIAL_IMAGES], cost=progress)
 
 
-def _adopt(context: RunContext, model: str, mode: SearchPrecision, chosen_for: str) -> None:
+def _adopt(context: RunContext, model: str, chosen: SearchPrecision, chosen_for: str) -> None:
     entry = context.models[model].entry
-    entry.search_precision, entry.precision_chosen_for = mode, chosen_for
-    entry.precisions_used = list(dict.fromkeys([*entry.precisions_used, str(mode)]))
-    logger.info("Searching on %s in %s", model, mode)
+    entry.search_precision, entry.precision_chosen_for = chosen, chosen_for
+    entry.precisions_used = list(dict.fromkeys([*entry.precisions_used, str(chosen)]))
+    logger.info("Searching on %s in %s", model, chosen)

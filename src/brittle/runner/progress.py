@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
-from brittle.engine.task import Cost
+from brittle.studies.task import Cost
 
 LOG_EVERY = 30  # seconds
 TRUST_GUESS_FOR = 60  # seconds of real work that weigh as much as the first guess

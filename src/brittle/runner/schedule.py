@@ -6,12 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from brittle.engine.task import Phase, Task
-from brittle.runner.precision import calibration
+from brittle.runner.precision import precision_trial
 from brittle.runner.progress import Display
 from brittle.store.manifest import Manifest
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
+from brittle.studies.task import Phase, Task
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Schedule:
         work = [Scheduled(m, task) for m in self.measurements for task in m.tasks(context)]
         for model in context.models:
             own = [(m, t) for m, t in work if t.model == model and t.phase < Phase.TRANSFER]
-            if trial := calibration(context, self.measurements, model, own):
+            if trial := precision_trial(context, self.measurements, model, own):
                 work.append(Scheduled(*trial))
         position = {model: index for index, model in enumerate(context.models)}
 

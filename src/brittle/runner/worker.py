@@ -1,6 +1,7 @@
 """One worker. It holds a model, and gets everything else with each task."""
 
 import pickle
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ import torch
 from brittle.core.errors import BrittleError, gist
 from brittle.data.source import Item
 from brittle.engine.device import choose_device, describe_device, true_fp32
-from brittle.engine.memory import retry_until_it_fits, set_up
-from brittle.engine.model_runner import ModelRunner
+from brittle.runner.memory import retry_until_it_fits, set_up
+from brittle.studies.task import LoadedModel
 
 
 class SentModel(NamedTuple):
@@ -31,7 +32,7 @@ class Worker:
     def __init__(self, on_gpu: bool, threads: int) -> None:
         torch.set_num_threads(threads)
         self.device = choose_device("cuda" if on_gpu else "cpu")
-        self.runner: ModelRunner | None = None
+        self.runner: LoadedModel | None = None
 
     def describe(self) -> tuple[str, str]:
         return version("brittle"), describe_device(self.device)
@@ -51,14 +52,14 @@ class Worker:
     def _load(self, model: SentModel) -> None:
         self.runner = None  # before the next model loads
         loaded = _unpickle(model.pickled)
-        self.runner = set_up(loaded, lambda _: [], model.shape, self.device, model.batch_size)
+        self.runner = set_up(loaded, model.shape, self.device, model.batch_size)
 
     def _run(self, task: Any, pixels: dict[Item, Any]) -> TaskResult:
         runner = self.runner
         assert runner is not None, "The driver sends a model with a worker's first task."
-        runner.read = lambda items: [torch.tensor(pixels[item]) for item in items]
+        task = replace(task, read=lambda items: [torch.tensor(pixels[item]) for item in items])
         outputs = retry_until_it_fits(lambda: [*filter(None, task.run(runner, task))], runner)
-        return TaskResult(outputs, runner.search, runner.batch_size)
+        return TaskResult(outputs, runner.tuning, runner.batch_size)
 
 
 def _unpickle(content: bytes) -> Any:

@@ -1,6 +1,6 @@
 """The paper's Figure 1: PGD's accuracy for each class."""
 
-from brittle.attacks.pgd import PGD
+from brittle.attacks.basic_pgd import BasicPGD
 from brittle.config.settings import Settings
 from brittle.core.errors import BrittleError
 from brittle.data.source import Source
@@ -11,7 +11,7 @@ from brittle.studies.measurement import Measurement
 
 class ClasswiseStudy(AttackStudy):
     def __init__(self) -> None:
-        super().__init__("classwise", PGD)
+        super().__init__("classwise", BasicPGD)
         self.summary = "PGD's accuracy for each class, and how alike the models' weak classes are."
         self.radii = {"linf": "0.3/255", "l2": "0.25"}
         self.takes_a_target = False

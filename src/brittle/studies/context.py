@@ -10,13 +10,13 @@ from typing import Any
 from brittle.config.settings import Settings
 from brittle.core.access import Access
 from brittle.core.records import Description, Record
+from brittle.core.tensors import chunks
 from brittle.data.labels import LabelMap
 from brittle.data.source import Item
 from brittle.data.stream import PixelReader
-from brittle.engine.rows import chunks
-from brittle.engine.task import Sample
 from brittle.store.manifest import MeasurementEntry, ModelEntry
 from brittle.store.run import RECORDS, SHARD, RunStore
+from brittle.studies.task import Sample
 
 TASK_IMAGES = 8192  # at most. Batches refill within a task, and drain only at its end.
 HELD_BYTES = 2**29  # of pixels that are kept in memory for a task

@@ -23,11 +23,11 @@ from brittle.data.source import Item
 from brittle.data.stream import THREADS
 from brittle.distortions.alexnet import ALEXNET_ERRORS, EXTRA, STANDARD
 from brittle.distortions.corruptions import corrupt
-from brittle.engine.perturbed import Distortion, Perturb, distort, evaluate
-from brittle.engine.task import Phase, Task
 from brittle.studies.base import Study, StudyConfig
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement, Shape, ShapedConditions, under_conditions
+from brittle.studies.perturbed import Distortion, Perturb, distort, evaluate
+from brittle.studies.task import Phase, Task
 
 GROUPS = {"standard": STANDARD, "extra": EXTRA, "all": tuple(ALEXNET_ERRORS)}
 Cache = dict[Item, dict[str, Tensor]]  # 8-bit pixels, by image and condition

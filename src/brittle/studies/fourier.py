@@ -8,9 +8,9 @@ from pydantic import Field
 from brittle.config.options import Options
 from brittle.core.records import Description
 from brittle.distortions.frequency import with_wave
-from brittle.engine.perturbed import Distortion
 from brittle.studies.base import Study, StudyConfig
 from brittle.studies.measurement import Measurement, Shape, ShapedConditions
+from brittle.studies.perturbed import Distortion
 
 
 class FourierOptions(Options):

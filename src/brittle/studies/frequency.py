@@ -7,22 +7,22 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
-from brittle.attacks.pgd import PGD
+from brittle.attacks.basic_pgd import BasicPGD
+from brittle.attacks.search import Plan, Result, Results, Search
 from brittle.config.options import Commas, Options
 from brittle.core.access import Access
 from brittle.core.radii import format_radius, parse_radii
-from brittle.core.records import Description, ImageResult
+from brittle.core.records import Description, ImageResult, Status
 from brittle.distortions.frequency import filtered
 from brittle.distortions.spectrum import Filter, coarse_spectrum
-from brittle.engine.all_steps import last_iterate
-from brittle.engine.judge import FAILED, judge
-from brittle.engine.model_runner import ModelRunner
-from brittle.engine.outcomes import to_record
-from brittle.engine.perturbed import Distortion
-from brittle.engine.task import Task
+from brittle.engine.rows import Image
 from brittle.studies.base import Study, StudyConfig
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement, Shape, ShapedConditions
+from brittle.studies.outcomes import to_record
+from brittle.studies.perturbed import Distortion
+from brittle.studies.searches import run_plans
+from brittle.studies.task import LoadedModel, Sample, Task
 
 # Of the image's side. What a high-pass leaves is already little when it starts low.
 SHARES = {
@@ -85,7 +85,7 @@ def _filter(kind: str, bandwidth: int) -> Distortion:
 
 def _spectrum(options: FrequencyOptions) -> Measurement:
     radius, steps = parse_radii(options.spectrum_eps, "linf")[-1], options.spectrum_steps
-    attack = PGD.read({"steps": steps})
+    attack = BasicPGD.read({"steps": steps})
     about = Description(
         study="frequency",
         norm="linf",
@@ -111,18 +111,18 @@ class Spectrum(Measurement):
 
 
 def _measure_spectra(
-    attack: PGD, eps: float, runner: ModelRunner, task: Task
+    attack: BasicPGD, eps: float, runner: LoadedModel, task: Task
 ) -> Iterator[list[ImageResult]]:
-    for samples, clean in task.batches(runner):
-        batch = task.batch(samples, clean, eps)
-        model = runner.search_model(task.search_precision, attack, eps, tuned=True)
-        pixels, tracker = last_iterate(runner, model, attack, batch)
-        spectra, results = coarse_spectrum((pixels - clean).cpu().numpy()), []
-        evaluations = judge(runner.exact, batch, pixels, attack.threat, attack.criterion)
-        for row, (sample, evaluation) in enumerate(zip(samples, evaluations, strict=True)):
-            failed = bool(tracker.failed[row]) or sample.label is None
-            (outcome,) = tracker.outcomes({row: FAILED if failed else evaluation})
-            record = replace(to_record(task, sample, eps, outcome), condition="spectrum", attack="")
-            spectrum = None if failed else spectra[row].flatten().tolist()
-            results.append(ImageResult([replace(record, spectrum=spectrum)]))
-        yield results
+    def plan(_: Sample) -> Plan[Results]:
+        (result,) = yield [Search(attack, eps, stop_early=False)]
+        return {eps: result}
+
+    def record(sample: Sample, image: Image, results: Results) -> ImageResult:
+        result = Result(Status.NUMERICAL_FAILURE) if sample.label is None else results[eps]
+        made = replace(to_record(task, sample, eps, result), condition="spectrum", attack="")
+        if result.pixels is not None:
+            change = result.pixels.cpu() - image.pixels
+            made.spectrum = coarse_spectrum(change[None].numpy()).flatten().tolist()
+        return ImageResult([made])
+
+    return run_plans(runner, replace(task, export=None), True, plan, record)

@@ -1,5 +1,6 @@
 """A measurement: one study with its settings. It makes its own tasks, and saves their results."""
 
+import math
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,12 +12,12 @@ from brittle.core.access import Access
 from brittle.core.errors import BrittleError
 from brittle.core.records import Description, Record, SearchPrecision
 from brittle.data.source import Item
-from brittle.engine.perturbed import Distortion, Perturb, distort, evaluate
-from brittle.engine.task import Cost, Phase, Run, Task
 from brittle.store.examples import offer_example
 from brittle.store.manifest import MeasurementEntry
 from brittle.studies.context import RunContext
+from brittle.studies.perturbed import Distortion, Perturb, distort, evaluate
 from brittle.studies.targets import aimed, check_target
+from brittle.studies.task import Cost, Phase, Run, Task
 
 SAVE_EVERY = 0.5  # seconds
 SAVING_SHARE = 0.1  # of the time at most, since a large shard is slow to write
@@ -108,7 +109,8 @@ class Measurement:
 
     def save(self, context: RunContext, task: Task, outputs: Iterable[Any]) -> Progress:
         """Store what the task yields as it comes. By default that is lists of `ImageResult`."""
-        store, due = context.store, 0.0
+        # With no folder, nothing outlives an interrupt, so the records can wait for the task's end.
+        store, due = context.store, 0.0 if context.settings.out else math.inf
         shard_of = {item.id: context.shard(item) for item in task.items}
         unsaved: list[Record] = []
 
@@ -132,10 +134,6 @@ class Measurement:
                 yield len(results)
         finally:
             flush()
-
-    def trial_epsilons(self, context: RunContext) -> Sequence[float]:
-        """The radii at which a trial may let it search in a lower precision."""
-        return self.half_precision_epsilons
 
     def total_passes(self, images: int, models: int) -> float:
         """An estimate of one model's whole cost, for a dry run."""

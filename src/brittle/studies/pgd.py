@@ -1,5 +1,6 @@
 """The PGD study. Quick PGD takes the same settings, and is recorded under a name of its own."""
 
+from brittle.attacks.pgd import PGD
 from brittle.attacks.quick_pgd import QuickPGD
 from brittle.studies.attack import AttackStudy
 from brittle.studies.base import StudyConfig
@@ -10,7 +11,7 @@ QUICK = "pgd_quick"
 
 class PGDStudy(AttackStudy):
     def __init__(self) -> None:
-        super().__init__("pgd", QuickPGD)
+        super().__init__("pgd", PGD)
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
         if self.configure(config)[0].quick:

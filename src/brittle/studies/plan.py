@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from itertools import chain
 
+from brittle.attacks import OWN_NORM
 from brittle.attacks.base import Attack
 from brittle.attacks.own import OwnAttack
 from brittle.config.settings import Settings
@@ -20,7 +21,6 @@ from brittle.studies.pgd import QUICK
 
 RESERVED = {*STUDIES, *PRESETS, QUICK, "worst_case", "toy", "paper"}
 PGD_CONTROLS = {"restarts", "step_size", "loss"}  # with any of these, a preset's PGD is not quick
-OWN_NORM = {"patch": "patch", "spatial": "spatial", "sigma_zero": "l0"}
 OWN_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")  # it becomes part of file names
 
 

@@ -1,24 +1,41 @@
 """The strong study. It starts from other studies' examples, and can go on at a higher effort."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
 
-from brittle.attacks.base import History
+from brittle.attacks.adaptive import History
+from brittle.attacks.search import Known, Plan, Problem, Results
 from brittle.attacks.strong import Strong
 from brittle.core.naming import file_stem
-from brittle.core.records import Record
-from brittle.engine.adaptive import Earlier, run_adaptive
-from brittle.engine.task import Phase, Task
+from brittle.core.records import ImageResult, Record
+from brittle.engine.rows import Image
 from brittle.studies.attack import AttackStudy
 from brittle.studies.base import StudyConfig
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
+from brittle.studies.outcomes import add_files, needs_attack, to_record, unattacked
 from brittle.studies.pgd import QUICK
+from brittle.studies.searches import DEFAULT, run_attack, run_plans
+from brittle.studies.task import LoadedModel, Phase, Sample, Task
 
 STARTS_FROM = ("fgsm", "pgd", QUICK)
+
+
+@dataclass
+class Earlier:
+    """What the run folder holds of one image. `task.inputs` has one for each."""
+
+    file: str  # for its histories
+    histories: dict[float, History] = field(default_factory=dict)  # at the radii that it withstood
+    records: dict[float | None, Record] = field(default_factory=dict)  # this study's, by radius
+    examples: list[Record] = field(default_factory=list)  # the successes of this and other studies
+
+    def examples_for(self, sample: Sample) -> list[Record]:
+        return [example for example in self.examples if example.target == sample.target]
 
 
 class StrongStudy(AttackStudy):
@@ -37,7 +54,7 @@ class StrongStudy(AttackStudy):
         )
         measurement = StrongMeasurement(
             about=about,
-            run=partial(run_adaptive, attack),
+            run=partial(_run, attack),
             passes=attack.passes(),
             needs=attack.access,
             phase=Phase.REFINE,
@@ -69,8 +86,50 @@ class StrongMeasurement(Measurement):
             image.histories = {eps: history for eps, history in stored.items() if eps in searched}
         return replace(super().load(context, task), inputs=earlier)
 
-    def trial_epsilons(self, context: RunContext) -> Sequence[float]:
-        return self.about.radii if context.on_gpus else ()  # for TF32
+
+def _run(attack: Strong, model: LoadedModel, task: Task) -> Iterator[list[ImageResult]]:
+    if model.draws:
+        return run_attack(attack, DEFAULT, model, task)
+    problem = Problem(task.about.study, task.about.radii, model.outputs.classes)
+
+    def plan(sample: Sample) -> Plan[Results]:
+        earlier: Earlier = task.inputs[sample.item.id]
+        broken_at = min((each.eps or 0 for each in earlier.examples_for(sample)), default=math.inf)
+        known = Known(broken_at if needs_attack(sample) else 0, states=earlier.histories)
+        return attack.plan(problem._replace(known=known))
+
+    return run_plans(model, task, DEFAULT.tuned, plan, partial(_records, task))
+
+
+def _records(task: Task, sample: Sample, image: Image, results: Results) -> ImageResult:
+    """Make a record at every radius, from this run's searches and from what was known before."""
+    earlier: Earlier = task.inputs[sample.item.id]
+    made, histories = ImageResult(), dict(earlier.histories)
+    for eps in task.about.radii:
+        record = earlier.records.get(eps)
+        example = next((e for e in earlier.examples_for(sample) if (e.eps or 0) <= eps), None)
+        if found := results.get(eps):
+            history: History = found.state
+            record = to_record(task, sample, eps, found)
+            record.round_passes, record.round_efforts = history.passes, history.efforts
+            record = add_files(made, task, record, found, image)
+            # One that ended in an example stays as it was, in case its record is never written.
+            if not found.fooled:
+                histories[eps] = history
+        elif example and not (record and record.attack):
+            record = _carried(example, eps)
+        record = record or to_record(task, sample, eps, unattacked(sample))
+        if made.records and made.records[-1].attack and not record.attack:  # a NaN stopped it here
+            record = replace(_carried(made.records[-1], eps), queries=record.queries)
+        made.records.append(replace(record, study=task.about.study, effort=task.about.effort))
+    if histories != earlier.histories:
+        stored = {eps: asdict(history) for eps, history in histories.items()}
+        made.files[earlier.file] = json.dumps(stored).encode()
+    return made
+
+
+def _carried(example: Record, eps: float) -> Record:
+    return replace(example, eps=eps, queries=0, round_passes=None, round_efforts=None)
 
 
 def _histories(content: bytes) -> dict[float, History]:

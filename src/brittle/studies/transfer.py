@@ -10,20 +10,21 @@ import torch
 from torch import Tensor
 
 from brittle.attacks.ifgsm import IFGSM
+from brittle.attacks.plans import last_iterates
+from brittle.attacks.search import Plan, Result, Results
 from brittle.core.records import TransferPerturbation
 from brittle.core.tensors import choose
 from brittle.data.source import Item
-from brittle.engine.all_steps import last_iterate
-from brittle.engine.model_runner import ModelRunner
-from brittle.engine.perturbed import Perturbed
-from brittle.engine.targets import aimed_away
-from brittle.engine.task import Cost, Phase, Sample, Task
+from brittle.engine.rows import Image
+from brittle.engine.run import run
 from brittle.store.perturbations import extend_transfer, load_transfer
 from brittle.studies.attack import AttackStudy
 from brittle.studies.base import StudyConfig
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import CrossModel, Measurement, Progress
+from brittle.studies.perturbed import Perturbed
 from brittle.studies.targets import refuse_targets_of_one_model
+from brittle.studies.task import Cost, LoadedModel, Phase, Sample, Task
 
 LEVELS = 32767  # a stored perturbation is exact to this share of its radius
 READING = (
@@ -37,18 +38,18 @@ class TransferStudy(AttackStudy):
         super().__init__("transfer", IFGSM)
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
-        attack, about, tuned = self.configure(config)
+        attack, about, protocol = self.configure(config)
         refuse_targets_of_one_model(about)
         about.kind, about.method = "transfer", f"{self.summary} {READING}"
         about.settings["export"] = "none"
         measurement = Transfer(
             about=about,
-            run=partial(_generate, attack, tuned),
+            run=partial(_generate, attack, protocol.tuned),
             apply=_apply,
             passes=attack.passes() * len(about.radii),
             needs=attack.access,
             follows_eps=True,
-            half_precision_epsilons=about.radii if tuned else (),
+            half_precision_epsilons=about.radii if protocol.tuned else (),
         )
         return [measurement]
 
@@ -90,23 +91,30 @@ class Transfer(CrossModel):
 
 
 def _generate(
-    attack: IFGSM, tuned: bool, runner: ModelRunner, task: Task
+    attack: IFGSM, tuned: bool, runner: LoadedModel, task: Task
 ) -> Iterator[dict[str, TransferPerturbation]]:
-    """Attack the source model, and yield each batch's perturbations by image."""
-    for samples, clean in task.batches(runner):
-        unlabelled, parts = torch.tensor([sample.label is None for sample in samples]), []
-        for eps in task.epsilons:
-            model = runner.search_model(task.search_precision, attack, eps, tuned)
-            pixels, tracker = last_iterate(runner, model, attack, task.batch(samples, clean, eps))
-            if task.about.target:  # a step towards its own class would help the image
-                pixels = choose(aimed_away(samples, clean.device), pixels, clean)
-            levels = (LEVELS * ((pixels - clean) / (eps or 1)).clamp(-1, 1)).round()
-            parts.append((levels.short(), tracker.failed | unlabelled, tracker.zero_gradient))
-        arrays = [torch.stack(part, 1).cpu().numpy() for part in zip(*parts, strict=True)]
-        yield {
-            sample.item.id: TransferPerturbation(*(array[row] for array in arrays))
-            for row, sample in enumerate(samples)
-        }
+    """Attack the source model, and yield the finished images' perturbations."""
+    samples = {sample.item.id: sample for sample in task.samples}
+
+    def plan(sample: Sample) -> Plan[Results]:
+        helped = sample.target is not None and sample.target == sample.label  # by every step
+        return last_iterates(attack, [eps for eps in task.epsilons if eps and not helped])
+
+    def perturbation(image: Image, results: Results) -> TransferPerturbation:
+        levels = torch.zeros(len(task.epsilons), *image.pixels.shape)
+        for index, eps in enumerate(task.epsilons):
+            if eps in results:
+                levels[index] = (results[eps].state.pixels[0].cpu() - image.pixels) / eps
+        ends = [results.get(eps, Result()) for eps in task.epsilons]
+        return TransferPerturbation(
+            (LEVELS * levels.clamp(-1, 1)).round().short().numpy(),
+            failed=np.array([end.failed or samples[image.id].label is None for end in ends]),
+            zero_gradient=np.array([end.zero_gradient for end in ends]),
+        )
+
+    plans = ((task.image(sample), plan(sample)) for sample in task.samples)
+    for finished in run(runner, plans, task.options(runner, tuned)):
+        yield {image.id: perturbation(image, results) for image, results in finished}
 
 
 def _apply(task: Task, samples: Sequence[Sample], clean: Tensor) -> Iterator[Perturbed]:

@@ -14,17 +14,16 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from brittle.attacks.targets import BY_LOGITS, RANDOM
 from brittle.attacks.universal import Fit, Universal
 from brittle.core.access import Access
 from brittle.core.errors import BrittleError
 from brittle.core.records import NOISE, UniversalPerturbation
 from brittle.core.seeding import keyed_seed
-from brittle.engine.model_runner import ModelRunner
-from brittle.engine.oracle import AttackTracker, CountingOracle
-from brittle.engine.perturbed import Perturbed
-from brittle.engine.rows import chunks
-from brittle.engine.targets import BY_LOGITS, RANDOM
-from brittle.engine.task import Cost, Phase, Sample, Task
+from brittle.core.tensors import chunks
+from brittle.engine.model import Copy, may_be_at_fault
+from brittle.engine.oracle import CountingOracle
+from brittle.engine.tracker import Tracker
 from brittle.store import perturbations
 from brittle.store.manifest import MeasurementEntry
 from brittle.store.merging import refuse
@@ -32,6 +31,8 @@ from brittle.studies.attack import AttackStudy
 from brittle.studies.base import StudyConfig
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import CrossModel, Measurement, Progress
+from brittle.studies.perturbed import Perturbed
+from brittle.studies.task import Cost, LoadedModel, Phase, Sample, Task
 
 CHECKPOINT_EVERY = 2  # seconds
 STEPS_A_TASK = 5  # on a worker, which is sent all the pixels of its task
@@ -46,7 +47,7 @@ class UniversalStudy(AttackStudy):
         super().__init__("universal", Universal)
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
-        attack, about, tuned = self.configure(config)
+        attack, about, protocol = self.configure(config)
         if about.target in (RANDOM, *BY_LOGITS):
             raise BrittleError("One perturbation for all images has one target. Name its class.")
         if attack.fit_images and not attack.held_out:
@@ -69,12 +70,12 @@ class UniversalStudy(AttackStudy):
         about.kind, about.method = "universal", f"{method}{clipped} {READING}"
         measurement = UniversalMeasurement(
             about=about,
-            run=partial(_fit, attack, tuned),
+            run=partial(_fit, attack, protocol.tuned),
             apply=partial(_apply, attack),
             passes=attack.passes(),
             needs=Access.LABELS if saved else attack.access,
             follows_eps=not saved,
-            half_precision_epsilons=about.radii if tuned and not saved else (),
+            half_precision_epsilons=about.radii if protocol.tuned and not saved else (),
             attack=attack,
             saved=saved,
         )
@@ -236,19 +237,21 @@ class UniversalMeasurement(CrossModel):
                 yield perturbation
 
 
-def _fit(attack: Universal, tuned: bool, runner: ModelRunner, task: Task) -> Iterator[Fit]:
+def _fit(attack: Universal, tuned: bool, runner: LoadedModel, task: Task) -> Iterator[Fit]:
     """Take the task's steps of the fit, and yield its state after each."""
     (before, steps), (eps,) = task.inputs, task.epsilons
-    model = runner.search_model(task.search_precision, attack, eps, tuned)
+    fastest = runner.fastest_copy(attack, eps, task.search_precision if tuned else None)
     fit = Fit(**{key: value.to(runner.device) for key, value in vars(before).items()})
     for step in steps:
         total = torch.zeros_like(fit.momentum)
         for samples, clean in replace(task, samples=step).batches(runner):
             batch = task.batch(samples, clean, eps, attempt=int(fit.step))  # for fresh draws
-            for network in (model, runner.plain):
-                oracle = CountingOracle(network, batch, AttackTracker.blank(batch, attack), attack)
+            for copy in (fastest, Copy()):
+                tracker = Tracker.blank(batch, attack)
+                oracle = CountingOracle(runner, copy, attack, batch, tracker)
                 gradient = attack.gradient(oracle, clean, fit)
-                if not runner.should_retry_in_fp32(network, *oracle.tracker.faults()):
+                faults = bool(tracker.failed.any()), bool(tracker.zero_gradient.any())
+                if not may_be_at_fault(copy, *faults):
                     break
             total += gradient
         attack.step(fit, total / len(step), eps)

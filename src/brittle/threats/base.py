@@ -20,8 +20,8 @@ class ThreatModel(ABC):
     def distance(self, candidates: Tensor, clean: Tensor) -> Tensor:
         """The least radius that allows each candidate."""
 
-    def parameters(self, candidate: Tensor) -> list[float] | None:
-        """The few numbers that describe one candidate in its record, if there are any."""
+    def parameters(self, candidates: Tensor) -> list[list[float]] | None:
+        """The few numbers that describe each candidate in its record, if there are any."""
         return None
 
     def tolerance(self, eps: Tensor) -> Tensor | float:

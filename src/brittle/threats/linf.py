@@ -19,7 +19,9 @@ class Linf(Ball):
         return gradient.sign()
 
     def project(self, pixels: Tensor, clean: Tensor, eps: Tensor) -> Tensor:
-        return (clean + (pixels - clean).clamp(-per_row(eps), per_row(eps))).clamp(0, 1)
+        bound = per_row(eps)
+        change = (pixels - clean).clamp_min_(-bound).clamp_max_(bound)  # `clamp` is far slower
+        return change.add_(clean).clamp_(0, 1)
 
     def noise(self, like: Tensor, seeds: Tensor) -> Tensor:
         return 2 * draw(torch.rand, like, seeds) - 1

@@ -38,8 +38,8 @@ class Patch(ThreatModel):
     def hides_pixels(self, candidates: Tensor) -> Tensor:
         return _place(candidates)[:, 2] < max(candidates.shape[2:])
 
-    def parameters(self, candidate: Tensor) -> list[float]:
-        return _place(candidate[None])[0].tolist()
+    def parameters(self, candidates: Tensor) -> list[list[float]]:
+        return _place(candidates).tolist()
 
 
 def _place(candidates: Tensor) -> Tensor:

@@ -36,8 +36,8 @@ class Spatial(ThreatModel):
         degrees = sizes[:, 0].maximum(ANY_SHIFT * shift.sign())
         return degrees.where(self.contains(shift, torch.full_like(shift, self.shift)), torch.inf)
 
-    def parameters(self, candidate: Tensor) -> list[float]:
-        return candidate.flatten().tolist()
+    def parameters(self, candidates: Tensor) -> list[list[float]]:
+        return candidates.flatten(1).tolist()
 
 
 class FillAlone(Spatial):

@@ -7,29 +7,33 @@ from brittle.core.access import Access
 from brittle.core.errors import BrittleError
 from brittle.data.labels import LabelMap
 from brittle.data.source import Source
-from brittle.engine.model_runner import ModelRunner
 from brittle.models.restriction import Restriction
 from brittle.runner.cache import ModelCache
 from brittle.runner.preflight.background import map_with_background
 from brittle.studies.context import RunContext
+from brittle.studies.task import LoadedModel
 
 
-def match_labels(runner: ModelRunner, context: RunContext) -> LabelMap:
-    name, classes, outputs = runner.exact.name, runner.exact.checkpoint.classes, runner.outputs
+def match_labels(runner: LoadedModel, context: RunContext) -> LabelMap:
+    name, classes, outputs = (
+        runner.module.name,
+        runner.module.checkpoint.classes,
+        runner.outputs.classes,
+    )
     if classes and len(classes) != outputs:
         raise BrittleError(f"{name} has {outputs} outputs, but {len(classes)} class names.")
     return map_with_background(context.reader.source, name, outputs, classes)
 
 
-def restricted(runner: ModelRunner, labels: LabelMap, cache: ModelCache) -> ModelRunner:
-    """A runner of the same model, without the outputs that no label goes to."""
-    name = runner.exact.name
+def restricted(runner: LoadedModel, labels: LabelMap, cache: ModelCache) -> LoadedModel:
+    """The same model, without the outputs that no label goes to."""
+    name = runner.module.name
     if len(labels.used) < 2:
         raise BrittleError("--restrict-classes needs labelled images of two classes or more.")
-    if runner.exact.checkpoint.access is Access.LABELS:
+    if runner.module.checkpoint.access is Access.LABELS:
         raise BrittleError(f"--restrict-classes needs scores, but {name} gives only its answer.")
-    cache.restrictions[name] = Restriction(labels.used, runner.gives_probabilities)
-    return replace(runner, exact=cache.get(name))
+    cache.restrictions[name] = Restriction(labels.used, runner.outputs.are_probabilities)
+    return replace(runner, module=cache.get(name))
 
 
 def restriction_advice(predictions: Sequence[int], labels: LabelMap, source: Source) -> str:

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from brittle.core.access import Access
 from brittle.core.errors import BrittleError, is_out_of_memory
+from brittle.core.generators import fixed_randomness
 from brittle.core.records import Record
 from brittle.data.labels import LabelMap
 from brittle.engine.device import describe_device
-from brittle.engine.judge import predict, usable
-from brittle.engine.model_runner import ModelRunner, probe_pixels
+from brittle.engine.judge import usable
 from brittle.models.classifier import Classifier
-from brittle.models.draws import Draws, fixed_randomness
+from brittle.models.draws import Draws
 from brittle.runner.preflight.chance import chance_diagnosis
 from brittle.runner.preflight.classes import restriction_advice
 from brittle.runner.preflight.space import space_notes
@@ -21,6 +21,7 @@ from brittle.store.manifest import ModelEntry, Note
 from brittle.store.merging import refuse
 from brittle.studies.context import ModelInfo, RunContext
 from brittle.studies.measurement import Measurement
+from brittle.studies.task import LoadedModel, pixels_of
 
 TRAIT_IMAGES, TRIAL_IMAGES, TIMED_PASSES = 5, 100, 6
 SURROGATE_IMAGES, SURROGATE_AGREEMENT = 20, 0.8
@@ -28,17 +29,17 @@ SATURATED_GAP = 17  # between the top two logits: past it, fp32's softmax is exa
 
 
 def examine(
-    runner: ModelRunner, context: RunContext, labels: LabelMap, fingerprint: str
+    runner: LoadedModel, context: RunContext, labels: LabelMap, fingerprint: str
 ) -> ModelInfo:
-    model, checkpoint, outputs = runner.exact, runner.exact.checkpoint, runner.outputs
+    model, checkpoint, outputs = runner.module, runner.module.checkpoint, runner.outputs.classes
     first = context.items[:TRAIT_IMAGES][: max(2, runner.batch_size)]
-    pixels = runner.pixels(first)
+    pixels = pixels_of(context.reader, first, runner)
     started = time.perf_counter()
     warnings = _trait_warnings(runner, pixels)
     seconds = (time.perf_counter() - started) / (2 * len(first))
     repeatable = all(warning.check != "randomised" for warning in warnings)
-    if model.draws:
-        seconds *= model.draws.per_query
+    if runner.draws:
+        seconds *= runner.draws.per_query
         warnings = [warning for warning in warnings if warning.check != "randomised"]
     if model.surrogate is not None:
         _check_surrogate(model.surrogate, runner, pixels)
@@ -48,10 +49,10 @@ def examine(
     notes = [*checkpoint.notes, *space_notes(checkpoint, context)]
     probe = _behaviour(runner, pixels[:1]) if repeatable else []
     access = checkpoint.access if model.surrogate is None else Access.GRADIENTS
-    if model.draws and _repeats(model, model.draws, pixels[:1]):
+    if runner.draws and _repeats(model, runner.draws, pixels[:1]):
         with fixed_randomness(runner.device):
             probe = _behaviour(runner, pixels[:1])
-    elif model.draws:
+    elif runner.draws:
         notes.append(
             "Its randomness is not from the global generators of torch, NumPy or Python, so the "
             "run's seed doesn't fix it, and a second run gives other draws."
@@ -93,35 +94,37 @@ def examine(
     return ModelInfo(entry, labels, seconds)
 
 
-def _check_surrogate(surrogate: Classifier, runner: ModelRunner, pixels: Tensor) -> None:
+def _check_surrogate(surrogate: Classifier, runner: LoadedModel, pixels: Tensor) -> None:
     with torch.no_grad():
         outputs = surrogate(pixels).shape[1]
-    name, classes = runner.exact.name, runner.exact.checkpoint.classes
-    if outputs != runner.outputs:
-        raise BrittleError(f"{name} has {runner.outputs} outputs, but its surrogate has {outputs}.")
+    name, classes = runner.module.name, runner.module.checkpoint.classes
+    if outputs != runner.outputs.classes:
+        raise BrittleError(
+            f"{name} has {runner.outputs.classes} outputs, but its surrogate has {outputs}."
+        )
     theirs = surrogate.checkpoint.classes
     if classes and theirs and classes != theirs and sorted(classes) == sorted(theirs):
         raise BrittleError(f"The surrogate of {name} has the same classes in another order.")
 
 
 def _unlike_surrogate(
-    surrogate: Classifier, runner: ModelRunner, context: RunContext
+    surrogate: Classifier, runner: LoadedModel, context: RunContext
 ) -> list[Note]:
     """Warn if the surrogate answers otherwise, since its gradient then leads attacks astray."""
     items, alike = context.items[:SURROGATE_IMAGES], 0
     for item in items:
-        pixels = runner.pixels([item])
+        pixels = pixels_of(context.reader, [item], runner)
         with fixed_randomness(runner.device):
-            answer = predict(runner.exact, pixels)
-        with fixed_randomness(runner.device):
-            alike += predict(surrogate, pixels) == answer
+            answer = runner.judge(pixels).argmax(1)
+        with fixed_randomness(runner.device), torch.no_grad():
+            alike += int(surrogate(pixels).argmax(1) == answer)
     if alike >= SURROGATE_AGREEMENT * len(items):
         return []
     text = (
         f"Its surrogate gives its answer on only {alike} of {len(items)} clean images, so attacks "
         "may fail and overstate its accuracy. Check the surrogate's weights and normalisation."
     )
-    return [Note(text=text, model=runner.exact.name, caution="surrogate")]
+    return [Note(text=text, model=runner.module.name, caution="surrogate")]
 
 
 def _repeats(model: nn.Module, draws: Draws, image: Tensor) -> bool:
@@ -130,24 +133,24 @@ def _repeats(model: nn.Module, draws: Draws, image: Tensor) -> bool:
 
 
 def _time_inference(
-    runner: ModelRunner, context: RunContext, entry: ModelEntry, image: Tensor
+    runner: LoadedModel, context: RunContext, entry: ModelEntry, image: Tensor
 ) -> None:
     """Time the model itself on one image, unless the folder has its times on this hardware."""
     manifest, entry.timed_on = context.store.manifest(), describe_device(runner.device)
-    before = manifest.models.get(runner.exact.name) if manifest else None
+    before = manifest.models.get(runner.module.name) if manifest else None
     if before and before.timed_on == entry.timed_on:
         entry.latencies = before.latencies
         return
     with torch.no_grad():
         for _ in range(TIMED_PASSES):
             started = time.perf_counter()
-            runner.exact(image).cpu()  # the copy waits for the device
+            runner.module(image).cpu()  # the copy waits for the device
             entry.latencies.append(time.perf_counter() - started)
 
 
-def try_clean(runner: ModelRunner, context: RunContext, clean: Measurement) -> None:
+def try_clean(runner: LoadedModel, context: RunContext, clean: Measurement) -> None:
     """Classify the first images, and stop if the labels and the model can't belong together."""
-    name, store, items = runner.exact.name, context.store, context.items
+    name, store, items = runner.module.name, context.store, context.items
     info = context.models[name]
     stored = [Record(**row) for row in store.shard(name, clean.about.key, 0).to_pylist()]
     done = {record.image: record.label for record in stored}
@@ -155,7 +158,8 @@ def try_clean(runner: ModelRunner, context: RunContext, clean: Measurement) -> N
     if outputs and any(done[item.id] != outputs[item.label] for item in items if item.id in done):
         refuse(store.name, f"in which the same labels went to other outputs of {name}")
     new = [item for item in items[:TRIAL_IMAGES] if item.id not in done]
-    task, started = clean.load(context, clean.task(name, new)), time.perf_counter()
+    task = clean.load(context, clean.task(name, new, read=context.reader))
+    started = time.perf_counter()
     results = [result for batch in task.run(runner, task) for result in batch]
     info.first_records = [record for result in results for record in result.records]
     if len(new) >= runner.batch_size:
@@ -167,7 +171,7 @@ def try_clean(runner: ModelRunner, context: RunContext, clean: Measurement) -> N
         raise BrittleError(f"{name} gives NaN logits for every image. Check its weights and std.")
     labels, predictions = zip(*judged, strict=True)
     advice = restriction_advice(predictions, info.labels, context.reader.source)
-    if diagnosis := chance_diagnosis(labels, predictions, runner.outputs):
+    if diagnosis := chance_diagnosis(labels, predictions, runner.outputs.classes):
         if not context.settings.allow_chance:
             said = f"{diagnosis} {advice}".strip()
             raise BrittleError(f"{name}: {said} Pass --allow-chance to go on regardless.")
@@ -203,12 +207,12 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     return bool(((gaps - others).abs() > allowed).any())
 
 
-def _behaviour(runner: ModelRunner, pixels: Tensor) -> list[float]:
+def _behaviour(runner: LoadedModel, pixels: Tensor) -> list[float]:
     """Fingerprint the model's code by random mixtures of its logits and its gradient's norm."""
-    pixels = torch.cat([pixels, probe_pixels(runner.shape, runner.device)[:1]]).requires_grad_()
-    mixer = torch.randn(runner.outputs, 4, generator=torch.Generator().manual_seed(0))
+    pixels = torch.cat([pixels, runner.probe[:1]]).requires_grad_()
+    mixer = torch.randn(runner.outputs.classes, 4, generator=torch.Generator().manual_seed(0))
     with torch.enable_grad():
-        model = runner.exact if runner.exact.surrogate is None else runner.plain
+        model = runner.module if runner.surrogate is None else runner.logits
         mixed = model(pixels).nan_to_num(0, 0, 0) @ mixer.to(runner.device)
         try:
             slope = torch.autograd.grad(mixed.sum(), pixels)[0].nan_to_num(0, 0, 0).norm().item()
@@ -220,9 +224,9 @@ def _behaviour(runner: ModelRunner, pixels: Tensor) -> list[float]:
     return numbers.nan_to_num().tolist()  # huge logits overflow, and JSON has no infinity
 
 
-def _trait_warnings(runner: ModelRunner, pixels: Tensor) -> list[Note]:
+def _trait_warnings(runner: LoadedModel, pixels: Tensor) -> list[Note]:
     with torch.no_grad():
-        first, second, alone = (runner.exact(batch) for batch in (pixels, pixels, pixels[:1]))
+        first, second, alone = (runner.module(batch) for batch in (pixels, pixels, pixels[:1]))
     found = {}
     top = first[usable(first)].topk(2).values
     spread = top[:, 0] - top[:, 1]
@@ -237,8 +241,8 @@ def _trait_warnings(runner: ModelRunner, pixels: Tensor) -> list[Note]:
             "Its output for an image depends on the other images of the batch, so its results are "
             "unreliable. Look for batch statistics in evaluation mode."
         )
-    checkpoint = runner.exact.checkpoint
-    lone = torch.cat([first, runner.probe_logits])  # a single output follows a column of zeros
+    checkpoint = runner.module.checkpoint
+    lone = torch.cat([first, runner.outputs.of_probe])  # a single output follows a column of zeros
     if checkpoint.access is Access.LABELS:
         pass  # its scores are made up from its answers
     elif lone.shape[1] == 2 and (lone[:, 0] == 0).all() and ((lone >= 0) & (lone <= 1)).all():
@@ -248,7 +252,7 @@ def _trait_warnings(runner: ModelRunner, pixels: Tensor) -> list[Note]:
         )
     elif checkpoint.access is Access.SCORES:
         pass  # the rest are about gradients
-    elif runner.gives_probabilities:
+    elif runner.outputs.are_probabilities:
         found["softmax"] = (
             "Its outputs are probabilities, not logits. The attacks use their logarithm, but a "
             "softmax can round the gradient away: remove it to be sure."
@@ -259,4 +263,4 @@ def _trait_warnings(runner: ModelRunner, pixels: Tensor) -> list[Note]:
             "The default losses withstand that, but plain cross-entropy, as in the paper's "
             "protocol and in many other attacks, has no usable gradient and overstates robustness."
         )
-    return [Note(text=text, model=runner.exact.name, check=check) for check, text in found.items()]
+    return [Note(text=text, model=runner.module.name, check=check) for check, text in found.items()]

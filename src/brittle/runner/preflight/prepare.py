@@ -15,9 +15,8 @@ from brittle.core.records import NOISE
 from brittle.data import open_source
 from brittle.data.choices import Choices
 from brittle.data.stream import PixelReader
-from brittle.engine.memory import retry_until_it_fits, set_up
-from brittle.engine.model_runner import ModelRunner
 from brittle.runner.cache import ModelCache
+from brittle.runner.memory import retry_until_it_fits, set_up
 from brittle.runner.preflight.classes import match_labels, restricted
 from brittle.runner.preflight.images import Selection, select_images
 from brittle.runner.preflight.models import examine, try_clean
@@ -31,6 +30,7 @@ from brittle.store.superseding import supersede
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
 from brittle.studies.plan import check_source, plan_measurements
+from brittle.studies.task import LoadedModel
 
 logger = logging.getLogger(__name__)
 
@@ -136,9 +136,9 @@ def _why_superseded(measurement: Measurement, context: RunContext) -> str:
 
 def _try_model(
     name: str, context: RunContext, cache: ModelCache, device: torch.device, clean: Measurement
-) -> ModelRunner:
+) -> LoadedModel:
     reader, settings = context.reader, context.settings
-    runner = set_up(cache.get(name), reader, reader.space.shape, device, settings.batch_size)
+    runner = set_up(cache.get(name), reader.space.shape, device, settings.batch_size)
     labels = retry_until_it_fits(lambda: match_labels(runner, context), runner)
     if settings.restrict_classes:
         runner, labels = restricted(runner, labels, cache), labels.restricted()

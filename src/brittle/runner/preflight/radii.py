@@ -11,28 +11,29 @@ from brittle.core.errors import BrittleError
 from brittle.core.radii import NORMS, parse_radii
 from brittle.core.records import Description
 from brittle.engine.judge import answers
-from brittle.engine.model_runner import ModelRunner
-from brittle.engine.search import run_sweep
-from brittle.engine.task import Cost, Sample, Task
 from brittle.studies.context import RunContext
+from brittle.studies.searches import DEFAULT, run_attack
+from brittle.studies.task import Cost, LoadedModel, Sample, Task
+from brittle.threats.criteria import MISCLASSIFICATION
 
 SAMPLE = 16  # the first images of the run's seeded order
 MOST_RADII = 5
 
 
-def breaking_radii(runner: ModelRunner, context: RunContext, norm: str) -> list[float]:
+def breaking_radii(runner: LoadedModel, context: RunContext, norm: str) -> list[float]:
     """The least round radius at which quick PGD breaks each sampled image, if it breaks it."""
-    model, items = runner.exact.name, context.items[:SAMPLE]
+    model, items = runner.module.name, context.items[:SAMPLE]
     radii = parse_radii(NORMS[norm].round_radii, norm)
     about = Description(study="auto", norm=norm, kind="radius", title="", method="", radii=radii)
-    run = partial(run_sweep, QuickPGD.read({"norm": norm, "quick": True}), True)
-    task = Task(model, about, run, items, Cost("", 0, 0), epsilons=radii)
+    run = partial(run_attack, QuickPGD.read({"norm": norm, "quick": True}), DEFAULT)
+    unlabelled = [Sample(item, None) for item in items]
+    task = Task(model, about, run, items, Cost("", 0, 0), epsilons=radii, read=context.reader)
     outputs, samples = context.models[model].labels.outputs, []
-    for item in items:
-        clean, sample = runner.pixels([item]), Sample(item, None)
-        (answer,) = answers(runner.exact, task.batch([sample], clean), clean, sample.criterion)
-        prediction = answer.prediction
-        samples.append(Sample(item, outputs.get(item.label, prediction), prediction))
+    for part, clean in replace(task, samples=unlabelled).batches(runner):
+        found = answers(runner, task.batch(part, clean), clean, MISCLASSIFICATION)
+        for sample, answer in zip(part, found, strict=True):
+            label = outputs.get(sample.item.label, answer.prediction)
+            samples.append(Sample(sample.item, label, answer.prediction))
     task = replace(task, samples=samples)
     results = (result for results in run(runner, task) for result in results)
     broken = ([record.eps or 0 for record in result.records if record.attack] for result in results)

@@ -9,16 +9,16 @@ import torch
 from brittle.config.settings import Settings
 from brittle.core.records import RELEASED
 from brittle.core.resizing import Resize, sides
+from brittle.core.tensors import chunks
 from brittle.data.pixels import PHOTO_CROP, ImageSpace
 from brittle.data.source import Source
 from brittle.data.stream import Survey
-from brittle.engine.model_runner import ModelRunner
-from brittle.engine.rows import chunks
 from brittle.models.classifier import Checkpoint
 from brittle.models.preprocessing import Preprocessing
 from brittle.store.manifest import DataEntry
 from brittle.store.merging import check_same, refuse
 from brittle.studies.context import RunContext
+from brittle.studies.task import LoadedModel
 
 COST_IMAGES = 100
 USUAL_SHAPE = (3, 224, 224)
@@ -109,9 +109,9 @@ def space_notes(checkpoint: Checkpoint, context: RunContext) -> Iterator[str]:
         )
 
 
-def preprocessing_cost(runner: ModelRunner, context: RunContext) -> str:
+def preprocessing_cost(runner: LoadedModel, context: RunContext) -> str:
     """Compare the model's clean answers under its own preprocessing and under the run's."""
-    checkpoint, reader = runner.exact.checkpoint, context.reader
+    checkpoint, reader = runner.module.checkpoint, context.reader
     source, space, items = reader.source, reader.space, context.items[:COST_IMAGES]
     shape = (space.shape[0], *(checkpoint.size or space.shape[1:]))
     # Tensors of the model's size have been through its pipeline already.
@@ -125,13 +125,13 @@ def preprocessing_cost(runner: ModelRunner, context: RunContext) -> str:
     def answers(space: ImageSpace) -> torch.Tensor:
         batches = map(replace(reader, space=space), chunks(items, runner.batch_size))
         return torch.cat(
-            [runner.exact(torch.stack(b).to(runner.device)).argmax(1) for b in batches]
+            [runner.judge(torch.stack(b).to(runner.device)).argmax(1) for b in batches]
         )
 
     ours, theirs = answers(space).cpu(), answers(own).cpu()
     cost = f"that changes {(ours != theirs).sum()} of its answers"
     if reader.source.labelled:
-        outputs = context.models[runner.exact.name].labels.outputs
+        outputs = context.models[runner.module.name].labels.outputs
         labels = torch.tensor([outputs[item.label] for item in items])
         cost = f"it gets {(ours == labels).sum()} right, and {(theirs == labels).sum()} its own way"
     return (

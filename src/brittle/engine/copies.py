@@ -1,6 +1,8 @@
-"""A faster copy of a model for the search, kept only if it computes the same function."""
+"""Faster copies of a network for the search, each kept only if it computes the same function."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +10,17 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from brittle.core.errors import is_out_of_memory
+from brittle.core.records import Precision
+from brittle.models.classifier import Classifier
 from brittle.models.own import clone
 
 LOGIT_TOLERANCE = 1e-3
 # Rounding flips a few ReLUs, so gradients differ more than logits do.
 GRADIENT_TOLERANCE = 0.1
+HALF_SLACK = 100  # times those: enough to tell rounding from a copy that overflowed
+HALVES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
+# fp16 would round a pixel's gradient to zero. Larger factors overflow in common networks.
+LOSS_SCALE = 256
 
 
 class Tuned(NamedTuple):
@@ -29,11 +37,56 @@ class ChannelsLast(nn.Module):
         return self.model(pixels.contiguous(memory_format=torch.channels_last))
 
 
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, factor: float) -> Tensor:
+        context.factor = factor
+        return values.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * context.factor, None
+
+
+class Halved(nn.Module):
+    """A copy whose network is in half precision. Its resize and normalisation stay in fp32."""
+
+    def __init__(self, model: nn.Module, precision: Precision) -> None:
+        super().__init__()
+        self.model, self.scale = clone(model), LOSS_SCALE if precision == "fp16" else 1
+        for part in self.model.modules():
+            if isinstance(part, Classifier):
+                part.network.to(HALVES[precision])
+                part.input_type = HALVES[precision]
+
+    def forward(self, pixels: Tensor) -> Any:
+        logits = self.model(_ScaleGradient.apply(pixels, 1 / self.scale))
+        return _ScaleGradient.apply(logits, self.scale)
+
+
+class Compiled(nn.Module):
+    """Pads a batch to one of two sizes, since each new size costs another compilation."""
+
+    def __init__(self, model: nn.Module, batch_size: int) -> None:
+        super().__init__()
+        self.sizes = sorted({max(1, batch_size // 4), batch_size})
+        self.model = torch.compile(model, dynamic=False)
+
+    def forward(self, pixels: Tensor) -> Any:
+        size = next((size for size in self.sizes if size >= len(pixels)), len(pixels))
+        filler = pixels[:1].detach().expand(size - len(pixels), -1, -1, -1)
+        # A plain query reuses the graph for gradients. Earlier models count against the limit.
+        with torch.enable_grad(), torch._dynamo.config.patch(recompile_limit=256):
+            padded = torch.cat([pixels, filler]).requires_grad_()
+            logits = self.model(padded)[: len(pixels)]
+        return logits if pixels.requires_grad else logits.detach()
+
+
 def tune(model: nn.Module, probe: Tensor) -> Tuned:
     # One convolution is a patch embedding, with nothing to gain from either change.
     if sum(isinstance(part, nn.Conv2d) for part in model.modules()) > 1:
         for fold, channels_last in ((True, True), (True, False), (False, True)):
-            try:
+            with _unless_it_fails():
                 candidate, changes = clone(model), []
                 if fold and _fold_batch_norms(candidate, probe):
                     changes.append("batch norms folded")
@@ -42,10 +95,34 @@ def tune(model: nn.Module, probe: Tensor) -> Tuned:
                     changes.append("channels-last")
                 if changes and same_function(model, candidate, probe):
                     return Tuned(candidate, ", ".join(changes))
-            except Exception as error:  # a model's own code raises all kinds
-                if is_out_of_memory(error):
-                    raise
     return Tuned(model, "the model itself")
+
+
+def halved(model: nn.Module, precision: Precision, probe: Tensor) -> nn.Module | None:
+    with _unless_it_fails():
+        if same_function(model, candidate := Halved(model, precision), probe, HALF_SLACK):
+            return candidate
+    return None
+
+
+def compiled(
+    model: nn.Module, precision: Precision, batch_size: int, probe: Tensor
+) -> nn.Module | None:
+    with _unless_it_fails():
+        candidate, slack = Compiled(model, batch_size), 1 if precision == "fp32" else HALF_SLACK
+        batches = (probe[torch.arange(size) % len(probe)] for size in candidate.sizes)
+        if all(same_function(model, candidate, batch, slack) for batch in batches):
+            return candidate
+    return None
+
+
+@contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a model's own code, and the compiler, raise all kinds
+        if is_out_of_memory(error):
+            raise
 
 
 def _fold_batch_norms(model: nn.Module, probe: Tensor) -> bool:

@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from brittle.core.records import ImageResult, Record
+from brittle.attacks.search import Result
+from brittle.core.records import ImageResult, Record, Status
 from brittle.core.seeding import keyed_seed
 from brittle.data.source import Item
-from brittle.engine.judge import FAILED, Evaluation, judge
-from brittle.engine.model_runner import ModelRunner
-from brittle.engine.oracle import Outcome
-from brittle.engine.outcomes import to_record
+from brittle.engine.judge import judge
 from brittle.engine.rows import join
-from brittle.engine.task import Sample, Task
+from brittle.studies.outcomes import to_record
+from brittle.studies.task import LoadedModel, Sample, Task
 from brittle.threats import BALLS
 
 
@@ -33,7 +32,7 @@ Perturb = Callable[[Task, Sequence[Sample], Tensor], Iterator[Perturbed]]  # giv
 Distortion = Callable[[Sequence[Item], Tensor, Tensor], Tensor]  # given pixels and seeds
 
 
-def evaluate(perturb: Perturb, runner: ModelRunner, task: Task) -> Iterator[list[ImageResult]]:
+def evaluate(perturb: Perturb, runner: LoadedModel, task: Task) -> Iterator[list[ImageResult]]:
     """Make a record of each version of each image that `perturb` yields."""
     for samples, clean in task.batches(runner):
         results, versions = [ImageResult() for _ in samples], perturb(task, samples, clean)
@@ -47,25 +46,23 @@ def evaluate(perturb: Perturb, runner: ModelRunner, task: Task) -> Iterator[list
 
 
 def _judged(
-    runner: ModelRunner,
+    runner: LoadedModel,
     task: Task,
     samples: Sequence[Sample],
     clean: Tensor,
     versions: Sequence[Perturbed],
-) -> list[Evaluation]:
+) -> list[Result]:
     threat = BALLS[task.about.norm or "linf"]  # a distortion has no radius, so any norm serves
     at = {eps: task.batch(samples, clean, eps) for eps in {version.eps for version in versions}}
     batch = join([at[version.eps] for version in versions])
     pixels = torch.cat([version.pixels for version in versions])
     any_range = all(version.any_range for version in versions)
-    return judge(runner.exact, batch, pixels, threat, samples[0].criterion, any_range)
+    return judge(runner, batch, pixels, threat, samples[0].criterion, any_range)
 
 
-def _record(
-    task: Task, sample: Sample, version: Perturbed, row: int, evaluation: Evaluation
-) -> Record:
-    outcome = Outcome(FAILED if sample.label is None else evaluation)
-    record = to_record(task, sample, version.eps, outcome)
+def _record(task: Task, sample: Sample, version: Perturbed, row: int, result: Result) -> Record:
+    result = Result(Status.NUMERICAL_FAILURE) if sample.label is None else result
+    record = to_record(task, sample, version.eps, result)
     flat = any(version.zero_gradient[row : row + 1])
     unattacked: dict[str, Any] = {} if task.source else {"distance": None, "attack": ""}
     return replace(record, condition=version.condition, zero_gradient=flat, **unattacked)

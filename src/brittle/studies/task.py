@@ -9,21 +9,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from brittle.attacks.base import Batch
+from brittle.attacks.base import Batch, Unchanged
+from brittle.attacks.search import Search
 from brittle.core.records import Description, SearchPrecision
 from brittle.core.seeding import image_seed
+from brittle.core.tensors import chunks
 from brittle.data.source import Item
-from brittle.engine.model_runner import ModelRunner
+from brittle.engine.model import Model
+from brittle.engine.pool import RunOptions
+from brittle.engine.rows import Image, batch_of
+from brittle.models.classifier import Classifier
 from brittle.threats.criteria import MISCLASSIFICATION, TARGETED, Criterion
 
-Run = Callable[[ModelRunner, "Task"], Iterator[Any]]
+LoadedModel = Model[Classifier]
+Read = Callable[[Sequence[Item]], list[Tensor]]  # gives these images' pixels
+Run = Callable[[LoadedModel, "Task"], Iterator[Any]]
+UNCHANGED = Unchanged()
 
 
 class Phase(IntEnum):
     """Execution order. A task depends only on tasks of earlier phases."""
 
     CLEAN = 0
-    CALIBRATE = 1
+    PRECISION = 1
     ATTACK = 2
     REFINE = 3  # starts from the examples that other attacks found on the same model
     TRANSFER = 4  # evaluates perturbations that were made on any model
@@ -58,19 +66,6 @@ class Sample:
         return (self.label or 0) if self.target is None else self.target
 
 
-class Row(NamedTuple):
-    """One search of one image, as it waits for its place in a batch."""
-
-    sample: Sample
-    clean: Tensor
-    eps: float = math.inf
-    stage: str = ""
-    attempt: int = 0
-    previous: Tensor | None = None
-    is_largest_eps: bool = True
-    target: int = -1
-
-
 @dataclass(frozen=True)
 class Task:
     model: str
@@ -90,40 +85,38 @@ class Task:
     search_precision: SearchPrecision = field(default_factory=SearchPrecision)
     export: str | None = None
     keep_examples: bool = False
+    read: Read = field(default=lambda _: [])  # given by the process that runs it
+
+    def image(self, sample: Sample) -> Image:
+        """The sample as the engine takes it."""
+        item, seed = sample.item, image_seed((self.seed,), sample.item.id)
+        return Image(item.id, seed, sample.aim, lambda: self.read([item])[0])
 
     def batch(
         self, samples: Sequence[Sample], clean: Tensor, eps: float = math.inf, attempt: int = 0
     ) -> Batch:
-        """The samples as an attack takes them, each with a seed of its own."""
-        return self.stacked([Row(sample, clean, eps, attempt=attempt) for sample in samples], clean)
+        """The samples as the judge or an oracle takes them, each with a seed of its own."""
+        searches = [Search(UNCHANGED, eps, attempt=attempt)] * len(samples)
+        return batch_of(clean, list(map(self.image, samples)), searches, self.seed, self.about.key)
 
-    def stacked(self, rows: Sequence[Row], clean: Tensor | None = None) -> Batch:
-        """One batch of these searches. `clean` has their images, if they are stacked already."""
-        seed, key = self.seed, self.about.key
-        numbers = [
-            (
-                row.sample.aim,
-                image_seed((seed, key, row.eps, row.stage, row.attempt), row.sample.item.id),
-                row.attempt,
-                row.is_largest_eps,
-                row.target,
-                image_seed((seed,), row.sample.item.id),
-            )
-            for row in rows
-        ]
-        previous = clean = torch.cat([row.clean for row in rows]) if clean is None else clean
-        if any(row.previous is not None for row in rows):
-            previous = torch.cat(
-                [row.clean if row.previous is None else row.previous for row in rows]
-            )
-        label, seeds, attempt, largest, target, own = torch.tensor(
-            numbers, device=clean.device
-        ).T.contiguous()
-        eps = clean.new_tensor([row.eps for row in rows])
-        return Batch(clean, label, eps, seeds, attempt, previous, largest.bool(), target, own)
-
-    def batches(self, runner: ModelRunner) -> Iterator[tuple[Sequence[Sample], Tensor]]:
+    def batches(self, model: LoadedModel) -> Iterator[tuple[Sequence[Sample], Tensor]]:
         """The samples and their clean pixels, a batch at a time."""
-        for start in range(0, len(self.samples), runner.batch_size):
-            samples = self.samples[start : start + runner.batch_size]
-            yield samples, runner.pixels([sample.item for sample in samples])
+        for samples in chunks(self.samples, model.batch_size):
+            yield samples, pixels_of(self.read, [sample.item for sample in samples], model)
+
+    def options(self, model: LoadedModel, tuned: bool) -> RunOptions:
+        """How the engine runs this task's searches. `tuned` lets them use a copy of the model."""
+        return RunOptions(
+            self.seed,
+            self.about.key,
+            precision=self.search_precision if tuned else None,
+            in_8_bits=self.export == "png",
+            # A black box must never be asked more than it need be, and a user's attack may not
+            # bear steps past its end.
+            may_overshoot=not (self.about.counted or self.about.is_own),
+            starting_points=lambda: (pixels_of(self.read, [i], model) for i in self.starting_items),
+        )
+
+
+def pixels_of(read: Read, items: Sequence[Item], model: LoadedModel) -> Tensor:
+    return torch.stack(read(items)).to(model.device)

@@ -1,0 +1,88 @@
+"""Puts a model on its device with a batch size that fits, and halves that if memory runs out."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from brittle.core.errors import BrittleError, is_out_of_memory
+from brittle.engine.device import default_batch_size
+from brittle.engine.model import Model
+from brittle.models.classifier import Classifier
+from brittle.models.draws import plan_draws
+from brittle.studies.task import LoadedModel
+
+T = TypeVar("T")
+USABLE = 0.6  # of a GPU's free memory; the rest is for the search copies and the attacks' state
+
+
+def probe_pixels(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Two fixed images of noise."""
+    return torch.rand((2, *shape), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def set_up(
+    classifier: Classifier, shape: tuple[int, ...], device: torch.device, batch_size: int | None
+) -> LoadedModel:
+    """Put the classifier on its device, with a batch size that fits there."""
+    checkpoint = classifier.checkpoint
+    size = batch_size or max(1, default_batch_size(device, shape) // (checkpoint.draws or 1))
+    try:
+        classifier.to(device)
+        probe = probe_pixels(shape, device)
+        runner = Model(
+            classifier,
+            probe,
+            size,
+            draws=plan_draws(classifier, probe[:1], checkpoint.draws) if checkpoint.draws else None,
+            surrogate=classifier.surrogate,
+            # No copy of a random model, or of one with a surrogate, can be checked against it.
+            may_copy=not (checkpoint.draws or checkpoint.surrogate),
+        )
+        if not batch_size and device.type == "cuda":
+            _fit_batch(runner)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise BrittleError(
+            f"{classifier.name} doesn't fit on {device}. Free it, or use another."
+        ) from error
+    return runner
+
+
+def _fit_batch(runner: LoadedModel) -> None:
+    """Lower the batch size to what the GPU can hold of this model's activations."""
+    before = torch.cuda.memory_allocated(runner.device)
+    with torch.enable_grad():
+        logits = runner.logits(runner.probe.clone().requires_grad_())
+    an_image = (torch.cuda.memory_allocated(runner.device) - before) / len(logits)
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(runner.device)
+    while runner.batch_size > 1 and runner.batch_size * an_image > USABLE * free:
+        runner.batch_size //= 2
+
+
+def fits(work: Callable[[], object], runner: LoadedModel) -> bool:
+    """Do the work. If memory runs out, halve the batch, so that the caller can try again."""
+    try:
+        work()
+        return True
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    if runner.batch_size == 1:
+        raise BrittleError(
+            f"{runner.module.name} runs out of memory even on one image at a time. Free the "
+            "device, or use another, and run the same command: it goes on from what was saved."
+        )
+    runner.halve_batch()  # out here, where the traceback no longer holds the tensors
+    return False
+
+
+def retry_until_it_fits(work: Callable[[], T], runner: LoadedModel) -> T:
+    """Do work that can be repeated, halving the batch until it fits in memory."""
+    results: list[T] = []
+    while not fits(lambda: results.append(work()), runner):
+        pass
+    return results[0]

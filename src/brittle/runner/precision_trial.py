@@ -1,0 +1,119 @@
+"""Chooses how to search on a model, by trying the faster ways against fp32 on the run's images."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import chain
+
+import torch
+
+from brittle.attacks.basic_pgd import BasicPGD
+from brittle.attacks.search import Plan, Result, Search
+from brittle.core.records import Precision, SearchPrecision
+from brittle.engine.copies import HALVES
+from brittle.engine.gradients import differentiate
+from brittle.engine.judge import answers
+from brittle.engine.model import Copy
+from brittle.engine.run import run
+from brittle.studies.task import LoadedModel, Task
+from brittle.threats.criteria import MISCLASSIFICATION
+
+KEPT_STRENGTH = 0.98  # of the margin that fp32 takes away; rounding alone moves it by a hundredth
+TENSOR_CORES = {"fp16": (7, 0), "bf16": (8, 0)}  # the least CUDA capability
+CPU_INSTRUCTIONS = {"fp16": ("amx_fp16",), "bf16": ("amx_bf16", "avx512_bf16", "bf16")}
+LARGE_MODEL = 10**6  # parameters; a smaller one's time isn't in its products
+COMPILE_FROM = 600  # seconds of work; compiling takes a few minutes
+
+
+@dataclass(frozen=True)
+class Trial:
+    radii: Mapping[BasicPGD, Sequence[float]]  # a short attack for each norm
+    passes: float  # in the work that could use a compiled copy
+    precision: Precision | None  # pinned by the user, or None to choose
+    compiled: bool | None  # likewise
+
+
+def run_trial(trial: Trial, runner: LoadedModel, task: Task) -> Iterator[SearchPrecision]:
+    chosen = SearchPrecision()
+    if trial.precision is None:
+        chosen = _fastest_that_is_as_strong(trial, runner, task)
+    elif trial.precision != "fp32" and _can_run(runner, trial.precision):
+        everywhere = {attack.norm: 0.0 for attack in trial.radii}
+        chosen = SearchPrecision(precision=trial.precision, least_radius=everywhere)
+    if (wanted := trial.compiled) is None:
+        wanted = trial.passes * _seconds_a_pass(runner, chosen.precision) > COMPILE_FROM
+    chosen.compiled = wanted and _can_run(runner, chosen.precision, compiled=True)
+    yield chosen
+
+
+def _can_run(runner: LoadedModel, precision: Precision, compiled: bool = False) -> bool:
+    return runner.network(Copy(True, precision, compiled)) is not None
+
+
+def _fastest_that_is_as_strong(trial: Trial, runner: LoadedModel, task: Task) -> SearchPrecision:
+    """Choose fp16 or bf16, whichever is accurate at more radii."""
+    strength = cache(partial(_margin_taken, runner, task))
+    best, most = SearchPrecision(), 0
+    for precision in HALVES:
+        if most == sum(map(len, trial.radii.values())):
+            break
+        if not (is_faster(runner, precision) and _can_run(runner, precision)):
+            continue
+        served = []
+        for attack, radii in trial.radii.items():
+            for radius in sorted(radii, reverse=True):  # rounding swallows the small ones first
+                needed = KEPT_STRENGTH * strength("fp32", attack, radius)
+                if not strength(precision, attack, radius) >= needed > 0:
+                    break
+                served.append((attack.norm, radius))
+        if len(served) > most:
+            best, most = (
+                SearchPrecision(precision=precision, least_radius=dict(served)),
+                len(served),
+            )
+    return best
+
+
+def _margin_taken(
+    runner: LoadedModel, task: Task, precision: Precision, attack: BasicPGD, eps: float
+) -> float:
+    """Measure how far the attack lowers the margins, which takes fewer images than accuracy."""
+
+    def plan() -> Plan[Result]:
+        (result,) = yield [Search(attack, eps, stop_early=False)]
+        return result
+
+    tried = SearchPrecision(precision=precision, least_radius={attack.norm: 0})
+    options = task.options(runner, tuned=True)._replace(precision=tried, in_8_bits=False)
+    plans = ((task.image(sample), plan()) for sample in task.samples)
+    attacked = [result for _, result in chain.from_iterable(run(runner, plans, options))]
+    if any(result.failed or result.queries > attack.steps for result in attacked):
+        return torch.nan  # a search met NaN, or had to run again on the model itself
+    before = [
+        result.margin
+        for samples, clean in task.batches(runner)
+        for result in answers(runner, task.batch(samples, clean), clean, MISCLASSIFICATION)
+    ]
+    return sum(before) - sum(result.margin for result in attacked)
+
+
+def is_faster(runner: LoadedModel, precision: Precision) -> bool:
+    """Go by the hardware and the model's size. A model's own timing would vary from run to run."""
+    if runner.device.type == "cuda":
+        return torch.cuda.get_device_capability(runner.device) >= TENSOR_CORES[precision]
+    # An older torch doesn't say, and then stays in fp32.
+    capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
+    in_hardware = any(capabilities.get(name) for name in CPU_INSTRUCTIONS[precision])
+    size = sum(parameter.numel() for parameter in runner.module.parameters())
+    return runner.device.type == "cpu" and in_hardware and size >= LARGE_MODEL
+
+
+def _seconds_a_pass(runner: LoadedModel, precision: Precision) -> float:
+    """The time of one image's pass in a full batch."""
+    pixels = runner.probe[torch.arange(runner.batch_size) % len(runner.probe)].requires_grad_()
+    for _ in range(2):  # the first one loads kernels
+        started = time.perf_counter()
+        with torch.enable_grad():
+            differentiate(runner.logits(pixels, Copy(True, precision)).sum(1), pixels).sum().item()
+    return (time.perf_counter() - started) / (2 * len(pixels))
