@@ -33,7 +33,7 @@ def worked(monkeypatch):
     seen, image = [], Task.image
 
     def noted(task, sample):
-        seen.append((task.model, task.about.study, sample.item.id))
+        seen.append((task.model, task.description.study, sample.item.id))
         return image(task, sample)
 
     monkeypatch.setattr(Task, "image", noted)

@@ -143,8 +143,10 @@ def test_distances_are_summarised_and_paired_as_defined():
 
 
 def test_an_unfinished_run_is_scored_up_to_its_first_gap():
-    about = Description(study="fgsm", kind="radius", title="", method="", settings={"eps": [1]})
+    description = Description(
+        study="fgsm", kind="radius", title="", method="", settings={"eps": [1]}
+    )
     records = pd.DataFrame({"image": ["d", "a", "b", "a"], "eps": [1, 1, 1, 2]})
-    assert list(finished(pd.Index(list("abcd")), complete(about, records))) == ["a", "b"]
-    about.settings["eps"] = [1, 2]
-    assert list(finished(pd.Index(list("abcd")), complete(about, records))) == ["a"]
+    assert list(finished(pd.Index(list("abcd")), complete(description, records))) == ["a", "b"]
+    description.settings["eps"] = [1, 2]
+    assert list(finished(pd.Index(list("abcd")), complete(description, records))) == ["a"]

@@ -63,13 +63,15 @@ class Analysis:
             transfer_curve(grid, clean, records) for grid in self.grids if grid.type.in_worst_case
         ]
         # All that the worst cases are taken over.
-        self.all_attacks = [c for c in self.attacks + transfers if not c.about.is_control]
+        self.all_attacks = [c for c in self.attacks + transfers if not c.description.is_control]
         self.worst_cases = worst_cases(clean, self.all_attacks)
         self.unions = unions(self.worst_cases)
         self._convergence = {
-            c.about.key: convergence.by_effort(c, records) for c in self.attacks if c.about.adaptive
+            c.description.key: convergence.by_effort(c, records)
+            for c in self.attacks
+            if c.description.adaptive
         }
-        self.norms = {result.about.norm for result in self.attacks + self.grids} - {""}
+        self.norms = {result.description.norm for result in self.attacks + self.grids} - {""}
 
         self.groups = Groups(manifest, records.clean)
         self.members = {name: [name] for name in manifest.models}  # of each thing compared
@@ -140,7 +142,7 @@ class Analysis:
 
     def warnings_on(self, result: Curve | Grid) -> dict[str, str]:
         """The warnings that put this result in doubt, by model or group."""
-        if result.about.attacked:
+        if result.description.attacked:
             return self.warnings
         found = trust.warnings_by_model(
             [n for n in self.notes if n.check not in trust.OF_GRADIENTS]
@@ -148,31 +150,31 @@ class Analysis:
         return self.groups.warnings(found) if self.of_groups else found
 
     def values(self, result: Result, metric: str) -> pd.DataFrame:
-        return rows_of(self.summary[self.summary.metric == metric], result.about)
+        return rows_of(self.summary[self.summary.metric == metric], result.description)
 
     def member_values(self, result: Result, metric: str) -> pd.DataFrame:
         """The values that each group's mean is taken over. Single models have none."""
-        return rows_of(self.points[self.points.metric == metric], result.about)
+        return rows_of(self.points[self.points.metric == metric], result.description)
 
     def tests(self, result: Result, metric: str) -> pd.DataFrame:
-        return rows_of(self.paired_tests[self.paired_tests.metric == metric], result.about)
+        return rows_of(self.paired_tests[self.paired_tests.metric == metric], result.description)
 
     def _rows(self) -> Iterator[summary.Row]:
         records = self.records
         for curve in self.curves:
             yield from summary.curve_rows(curve, self.clean)
             yield from summary.png_rows(curve, records)
-            if curve.about.counted:
+            if curve.description.counted:
                 yield from query_rows(curve, self.clean, records)
-            if curve.about.adaptive:
-                yield from self._convergence[curve.about.key].rows
-            if curve.about.kind == "classwise":
+            if curve.description.adaptive:
+                yield from self._convergence[curve.description.key].rows
+            if curve.description.kind == "classwise":
                 yield from class_rows(curve, self.classes)
         for grid in self.grids:
             yield from grid_rows(grid, self.clean if self.has_clean else None)
-            if grid.about.target:
+            if grid.description.target:
                 yield from hit_rows(grid, records)
-            if grid.about.kind == "corruptions":
+            if grid.description.kind == "corruptions":
                 yield from mce_rows(grid, self.manifest)
         for spectra in self.spectra:
             yield from spectra.rows()
@@ -188,17 +190,19 @@ class Analysis:
         for entry in self.manifest.measurements.values():
             if entry.kind not in get_args(GridKind):  # a grid's stand in its own section
                 texts += entry.notes
-        done = {spectra.about.key: spectra.done for spectra in self.spectra}
+        done = {spectra.description.key: spectra.done for spectra in self.spectra}
         for curve in (self.clean, *self.attacks):
-            done[curve.about.key] = {m: len(scores.right) for m, scores in curve.models.items()}
+            done[curve.description.key] = {
+                m: len(scores.right) for m, scores in curve.models.items()
+            }
         for grid in self.grids:
-            skipped = unscored(grid.about)
-            done[grid.about.key] = {m: skipped + len(grid.images(m)) for m in grid.models}
+            skipped = unscored(grid.description)
+            done[grid.description.key] = {m: skipped + len(grid.images(m)) for m in grid.models}
             on_grid = notes.grid_notes(grid, self.manifest, self.summary)
-            yield from (Note(text=text, study=grid.about.key) for text in on_grid)
+            yield from (Note(text=text, study=grid.description.key) for text in on_grid)
         for worst in self.worst_cases:
             yield from convergence.weak_attacks(worst, self.all_attacks)
-            if worst.about.norm not in self.manifest.auto_eps:
+            if worst.description.norm not in self.manifest.auto_eps:
                 texts += convergence.uninformative_radii(worst, self.clean)
         for found in self._convergence.values():
             yield from found.notes

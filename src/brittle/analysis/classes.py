@@ -33,12 +33,12 @@ def class_rows(curve: Curve, classes: pd.Series) -> Iterator[Row]:
         right = pd.DataFrame({m: scores.right[radius] for m, scores in curve.models.items()})
         for model, results in right.items():
             for name, members in results.dropna().groupby(classes):
-                yield row(curve.about, model, share("class_accuracy", members), radius, name)
+                yield row(curve.description, model, share("class_accuracy", members), radius, name)
         for a, b in permutations(right, 2):
             ours, theirs = right[[a, b]].dropna().groupby(classes).mean().to_numpy().T
             if len(ours):
-                yield row(curve.about, a, _similarity(ours, theirs), radius, b)
-                yield row(curve.about, a, _wins(ours, theirs), radius, b)
+                yield row(curve.description, a, _similarity(ours, theirs), radius, b)
+                yield row(curve.description, a, _wins(ours, theirs), radius, b)
 
 
 def _similarity(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> Value:

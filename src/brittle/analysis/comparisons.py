@@ -28,7 +28,7 @@ COLUMNS = [*KEYS, "n", "difference", "low", "high", "p", "p_adjusted", "better",
 
 
 class PairedTest(NamedTuple):
-    about: Description
+    description: Description
     cell: Cell
     metric: str
     a: str
@@ -48,14 +48,14 @@ class Doubts(NamedTuple):
 def compare_models(curves: Sequence[Curve], grids: Sequence[Grid], doubts: Doubts) -> pd.DataFrame:
     """Test every pair of models, with Holm's correction within each study, norm and metric."""
     tests = [
-        PairedTest(curve.about, cell, metric, a, b, result)
+        PairedTest(curve.description, cell, metric, a, b, result)
         for curve in curves
         for a, b in like_pairs(curve)
         for cell, metric, result in _curve_tests(curve, curve.models[a], curve.models[b])
         if result
     ]
     tests += [
-        PairedTest(grid.about, cell, metric, a, b, result)
+        PairedTest(grid.description, cell, metric, a, b, result)
         for grid in grids
         for a, b in combinations(grid.models, 2)
         for cell, metric, cells in tested_cells(grid, a, b)
@@ -77,8 +77,8 @@ def like_pairs(curve: Curve) -> list[tuple[str, str]]:
 def tested_radii(curve: Curve, a: Scores, b: Scores) -> Iterator[tuple[Cell, str, list[float]]]:
     """Yield what each test of a pair's accuracy is about, and the radii that it averages."""
     for radius in (radius for radius in a.right if radius in b.right):
-        yield Cell(eps=radius if curve.about.norm else None), "accuracy", [radius]
-    if curve.about.study == WORST_CASE and a.right.columns.equals(b.right.columns):
+        yield Cell(eps=radius if curve.description.norm else None), "accuracy", [radius]
+    if curve.description.study == WORST_CASE and a.right.columns.equals(b.right.columns):
         yield OVERALL, "mean_accuracy", list(a.right)
 
 
@@ -132,8 +132,18 @@ def _sign_test(ours: pd.Series, theirs: pd.Series) -> Difference | None:
 
 def tabulated(tests: Iterable[PairedTest]) -> pd.DataFrame:
     rows = [
-        (about.study, cell.source, cell.condition, about.norm, cell.eps, metric, a, b, *result)
-        for about, cell, metric, a, b, result in tests
+        (
+            description.study,
+            cell.source,
+            cell.condition,
+            description.norm,
+            cell.eps,
+            metric,
+            a,
+            b,
+            *result,
+        )
+        for description, cell, metric, a, b, result in tests
     ]
     return pd.DataFrame(rows, columns=[*KEYS, *Difference._fields]).astype({"eps": float})
 

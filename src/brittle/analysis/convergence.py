@@ -54,15 +54,15 @@ def _at_effort(
 
 
 def by_effort(curve: Curve, records: Records) -> Convergence:
-    found, effort = Convergence([], []), curve.about.settings["effort"]
+    found, effort = Convergence([], []), curve.description.settings["effort"]
     # A random model's searches never stop early, so they leave no trace to read.
     for model in (model for model, scores in curve.models.items() if scores.selection is None):
-        rows, final = records.of(curve.about, model), curve.models[model].right
+        rows, final = records.of(curve.description, model), curve.models[model].right
         for lower in (-1, *(part * effort for part in EFFORTS)):
             right, passes = _at_effort(final, rows, lower)
             name = BEFORE if lower < 0 else f"{lower:g}"
             for value in _effort_values(right, passes):
-                found.rows.append(row(curve.about, model, value, condition=name))
+                found.rows.append(row(curve.description, model, value, condition=name))
             if lower == effort / 2:
                 found.notes.extend(_still_falling(curve, model, right))
     return found
@@ -77,18 +77,19 @@ def _still_falling(curve: Curve, model: str, at_half_effort: pd.DataFrame) -> It
     lost = (at_half_effort - curve.models[model].right).sum()
     if lost.max() > max(1, FALLING * len(at_half_effort)):
         text = (
-            f"Its accuracy at {format_radius(lost.idxmax(), curve.about.norm)} is still "
+            f"Its accuracy at {format_radius(lost.idxmax(), curve.description.norm)} is still "
             f"falling: {lost.max():.0f} images were broken only in the last doubling of the "
-            f"effort. --set strong.effort={4 * curve.about.settings['effort']:g} goes on from here."
+            f"effort. --set strong.effort={4 * curve.description.settings['effort']:g} goes on "
+            "from here."
         )
         yield Note(text=text, model=model, caution="still_falling")
 
 
 def weak_attacks(worst: Curve, attacks: Sequence[Curve]) -> Iterator[Note]:
     """Warn of images that are left standing at a radius where no thorough attack ran."""
-    norm = worst.about.norm
-    thorough = [c for c in attacks if c.about.norm == norm and not _is_weak(c)]
-    if all(curve.about.target for curve in attacks if curve.about.norm == norm):
+    norm = worst.description.norm
+    thorough = [c for c in attacks if c.description.norm == norm and not _is_weak(c)]
+    if all(curve.description.target for curve in attacks if curve.description.norm == norm):
         text = (
             "The attacks were targeted, so go by their hit rate. Untargeted ones would leave a "
             "lower accuracy."
@@ -113,8 +114,8 @@ def weak_attacks(worst: Curve, attacks: Sequence[Curve]) -> Iterator[Note]:
 
 
 def _is_weak(curve: Curve) -> bool:
-    study, settings = curve.about.study, curve.about.settings
-    if curve.about.target:
+    study, settings = curve.description.study, curve.description.settings
+    if curve.description.target:
         return True
     cut_short = study in ("pgd", "pgd_quick") and (settings["quick"] or settings["steps"] < 10)
     return cut_short or study in ("fgsm", "transfer")
@@ -123,7 +124,7 @@ def _is_weak(curve: Curve) -> bool:
 def uninformative_radii(worst: Curve, clean: Curve) -> Iterator[str]:
     """Note radii that are all too small, or all too large, to tell anything."""
     kept = [s.right[clean.was_right(m, s.right.index)].mean() for m, s in worst.models.items()]
-    shares, norm = pd.concat(kept).drop(0.0, errors="ignore"), worst.about.norm
+    shares, norm = pd.concat(kept).drop(0.0, errors="ignore"), worst.description.norm
     alike = (shares > 1 - UNTOUCHED).all() or (shares < UNTOUCHED).all()
     if alike and len(shares) and not (worst.distances or NORMS[norm].meaning):
         fate = "every model all but untouched" if shares.min() > 0.5 else "no model standing"

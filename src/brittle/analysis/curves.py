@@ -34,12 +34,12 @@ class Scores:
 
 @dataclass(frozen=True)
 class Curve:
-    about: Description
+    description: Description
     models: dict[str, Scores]
 
     @property
     def heading(self) -> str:
-        return self.about.heading
+        return self.description.heading
 
     @property
     def radii(self) -> list[float]:
@@ -50,15 +50,15 @@ class Curve:
         return {m: s.distance for m, s in self.models.items() if s.distance is not None}
 
     def covers(self, radius: float) -> bool:
-        return self.about.kind == "distance" or radius in self.about.radii
+        return self.description.kind == "distance" or radius in self.description.radii
 
     def was_right(self, model: str, images: pd.Index) -> pd.Series:
         """Whether the model gets each of these images right. Call it on the clean curve."""
         return self.models[model].right[0.0].reindex(images) > 0.5  # in most draws
 
 
-def rows_of(table: pd.DataFrame, about: Description) -> pd.DataFrame:
-    return table[(table.study == about.study) & (table.norm == about.norm)]
+def rows_of(table: pd.DataFrame, description: Description) -> pd.DataFrame:
+    return table[(table.study == description.study) & (table.norm == description.norm)]
 
 
 def overall(table: pd.DataFrame) -> pd.DataFrame:
@@ -71,11 +71,11 @@ def scored(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(correct=rows.expected_accuracy.fillna(rows.correct.astype(float)))
 
 
-def complete(about: Description, rows: pd.DataFrame) -> pd.Index:
+def complete(description: Description, rows: pd.DataFrame) -> pd.Index:
     """The images that have a record at every radius."""
-    rows = rows[rows.effort == about.effort] if about.adaptive else rows
+    rows = rows[rows.effort == description.effort] if description.adaptive else rows
     radii = rows.groupby("image").eps.nunique()
-    return radii.index[radii >= len(about.epsilons)]
+    return radii.index[radii >= len(description.epsilons)]
 
 
 def finished(order: pd.Index, done: pd.Index) -> pd.Index:
@@ -95,28 +95,30 @@ def measured(entry: MeasurementEntry, records: Records, order: pd.Index) -> Curv
     return Curve(entry, models)
 
 
-def _scores(about: Description, rows: pd.DataFrame, images: pd.Index) -> Scores:
+def _scores(description: Description, rows: pd.DataFrame, images: pd.Index) -> Scores:
     broken = rows[rows.attack != ""]
     reach = np.fmin(broken.distance, broken.eps)  # rounding can put a distance a hair past eps
     breaks = reach.groupby([broken.image, broken.attack]).min().unstack()
-    attacks = list(dict.fromkeys([*about.attacks, *breaks]))  # it may start from others' examples
+    attacks = list(
+        dict.fromkeys([*description.attacks, *breaks])
+    )  # it may start from others' examples
     breaks = breaks.reindex(index=images, columns=attacks).astype(float).fillna(np.inf)
     failed = images.isin(rows.image[rows.status == Status.NUMERICAL_FAILURE])
     distance = selection = None
-    if about.kind == "distance":
+    if description.kind == "distance":
         distance = rows.set_index("image").distance.loc[images]
-        right = pd.DataFrame({radius: beyond(distance, radius) for radius in about.radii})
+        right = pd.DataFrame({radius: beyond(distance, radius) for radius in description.radii})
         aimed = rows.set_index("image").hit.loc[images].notna()
-        hit = (1 - right).where(aimed, axis=0) if about.target else None
+        hit = (1 - right).where(aimed, axis=0) if description.target else None
     else:
         rows = scored(rows.assign(eps=rows.eps.fillna(0.0)))
 
         def table(column: str) -> pd.DataFrame:
             return rows.pivot(index="image", columns="eps", values=column).loc[images]
 
-        right, hit = table("correct"), table("hit") if about.target else None
+        right, hit = table("correct"), table("hit") if description.target else None
         selection = table("selection_score") if rows.selection_score.notna().any() else None
-    studies = frozenset([about.study])
+    studies = frozenset([description.study])
     return Scores(right, breaks, pd.Series(failed, images), distance, studies, hit, selection)
 
 
@@ -135,7 +137,7 @@ def without_failed_attacks(curve: Curve, clean: Curve) -> Curve:
         distance = None if scores.distance is None else blanked(model, scores.distance)
         right = scores.right.apply(partial(blanked, model))
         models[model] = replace(scores, right=right, distance=distance)
-    return Curve(curve.about, models)
+    return Curve(curve.description, models)
 
 
 def beyond(distance: pd.Series, radius: float) -> pd.Series:
@@ -143,8 +145,10 @@ def beyond(distance: pd.Series, radius: float) -> pd.Series:
 
 
 def worst_cases(clean: Curve, attacks: Sequence[Curve]) -> list[Curve]:
-    norms = dict.fromkeys(curve.about.norm for curve in attacks)
-    return [_worst_case(clean, [c for c in attacks if c.about.norm == norm]) for norm in norms]
+    norms = dict.fromkeys(curve.description.norm for curve in attacks)
+    return [
+        _worst_case(clean, [c for c in attacks if c.description.norm == norm]) for norm in norms
+    ]
 
 
 def _worst_case(clean: Curve, curves: Sequence[Curve]) -> Curve:
@@ -155,11 +159,13 @@ def _worst_case(clean: Curve, curves: Sequence[Curve]) -> Curve:
             models[model] = _worst_scores(unattacked, ran)
     method = (
         "An image counts as right only if no attack broke it within the radius. "
-        f"The studies behind this: {', '.join(curve.about.title for curve in curves)}."
+        f"The studies behind this: {', '.join(curve.description.title for curve in curves)}."
     )
-    norm, title = curves[0].about.norm, "Worst case"
-    about = Description(study=WORST_CASE, norm=norm, kind="radius", title=title, method=method)
-    return without_failed_attacks(Curve(about, models), clean)
+    norm, title = curves[0].description.norm, "Worst case"
+    description = Description(
+        study=WORST_CASE, norm=norm, kind="radius", title=title, method=method
+    )
+    return without_failed_attacks(Curve(description, models), clean)
 
 
 def _worst_scores(clean: Scores, ran: list[tuple[Curve, Scores]]) -> Scores:
@@ -184,7 +190,7 @@ def _worst_scores(clean: Scores, ran: list[tuple[Curve, Scores]]) -> Scores:
     failures = np.any([scores.numerical_failure.loc[images] for _, scores in ran], axis=0)
     studies = frozenset().union(*(scores.studies for _, scores in ran))
     worst = Scores(pd.DataFrame(right), breaks, pd.Series(failures, images), distance, studies)
-    if len({curve.about.target for curve, _ in ran}) == 1 and ran[0][0].about.target:
+    if len({curve.description.target for curve, _ in ran}) == 1 and ran[0][0].description.target:
         hits = pd.concat([s.hit.loc[images].T for _, s in ran if s.hit is not None])
         worst = replace(worst, hit=hits.groupby(level=0).max().cummax().T)
     return worst if clean.selection is None else _on_a_random_model(worst, clean, ran)

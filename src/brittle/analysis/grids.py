@@ -64,13 +64,13 @@ OVERALL = Cell()
 
 @dataclass(frozen=True)
 class Grid:
-    about: MeasurementEntry
+    description: MeasurementEntry
     # For each model and cell, each image: 1 right, 0 wrong, NaN no result.
     models: dict[str, dict[Cell, pd.Series]]
 
     @property
     def type(self) -> GridType:
-        return GRID_TYPES[self.about.kind]
+        return GRID_TYPES[self.description.kind]
 
     @property
     def cells(self) -> list[Cell]:
@@ -158,44 +158,50 @@ def grid_rows(grid: Grid, clean: Curve | None) -> Iterator[Row]:
         if clean:
             before = clean.models[model].right[0.0].reindex(grid.images(model))
             values.append((OVERALL, share("clean_error", 1 - before)))
-        yield from (row(grid.about, model, value, **cell._asdict()) for cell, value in values)
+        yield from (row(grid.description, model, value, **cell._asdict()) for cell, value in values)
 
 
 def hit_rows(grid: Grid, records: Records) -> Iterator[Row]:
     for model in grid.models:
-        for (source, eps), rows in records.of(grid.about, model).groupby(
+        for (source, eps), rows in records.of(grid.description, model).groupby(
             ["source", "eps"], sort=False
         ):
             hits = rows.hit[rows.image.isin(grid.images(model))].dropna()
-            yield row(grid.about, model, share("hit_rate", hits), eps, source=source)
+            yield row(grid.description, model, share("hit_rate", hits), eps, source=source)
 
 
 def transfer_curve(grid: Grid, clean: Curve, records: Records) -> Curve:
     """Treat transfer as one attack, which breaks an image if any source's example does."""
     models = {}
     for model, results in grid.models.items():
-        at = {r: grid.table(model, [p for p in results if p.eps == r]) for r in grid.about.radii}
+        at = {
+            r: grid.table(model, [p for p in results if p.eps == r]) for r in grid.description.radii
+        }
         right = pd.DataFrame({radius: table.min(axis=1) for radius, table in at.items()})
         was_right = clean.was_right(model, right.index)
         least = (right.eq(0) * right.columns).where(right.eq(0)).min(axis=1)
-        breaks = least.where(was_right).fillna(np.inf).to_frame(grid.about.study)
+        breaks = least.where(was_right).fillna(np.inf).to_frame(grid.description.study)
         # Models are ranked only if they met the same sources, each with or without its own.
         met = {f"transfer from {cell.source}" for cell in results}
         met.add(f"transfer, white-box: {any(cell.source == model for cell in results)}")
         scores = Scores(right, breaks, right.isna().any(axis=1), None, frozenset(met))
-        if grid.about.target or clean.models[model].selection is not None:
-            scores = _with_draws_and_hits(scores, records.of(grid.about, model), grid.about)
+        if grid.description.target or clean.models[model].selection is not None:
+            scores = _with_draws_and_hits(
+                scores, records.of(grid.description, model), grid.description
+            )
         models[model] = scores
-    return Curve(grid.about, models)
+    return Curve(grid.description, models)
 
 
-def _with_draws_and_hits(scores: Scores, rows: pd.DataFrame, about: MeasurementEntry) -> Scores:
+def _with_draws_and_hits(
+    scores: Scores, rows: pd.DataFrame, description: MeasurementEntry
+) -> Scores:
     """Keep the strongest source's example: by other draws on a random model, or else by a hit."""
     random = rows.selection_score.notna().any()
     ranked = scored(rows).sort_values(["selection_score", "hit"], ascending=[True, False])
     chosen = ranked.drop_duplicates(["image", "eps"]).pivot(index="image", columns="eps")
     chosen = chosen.loc[scores.right.index]
-    scores = replace(scores, hit=chosen["hit"] if about.target else None)
+    scores = replace(scores, hit=chosen["hit"] if description.target else None)
     if random:
         return replace(scores, right=chosen["correct"], selection=chosen["selection_score"])
     return scores

@@ -62,7 +62,7 @@ def _curve_tests(groups: Groups, curve: Curve) -> Iterator[PairedTest]:
             compared[OVERALL, "mean_distance"] = capped(*distances)
         for (cell, metric), (ours, theirs) in compared.items():
             if result := crossed_test(ours, theirs, groups.members.values()):
-                yield PairedTest(curve.about, cell, metric, *pair, result)
+                yield PairedTest(curve.description, cell, metric, *pair, result)
 
 
 def _grid_tests(groups: Groups, grid: Grid) -> Iterator[PairedTest]:
@@ -80,4 +80,4 @@ def _grid_tests(groups: Groups, grid: Grid) -> Iterator[PairedTest]:
         for cell, metric, cells in tested_cells(folded, a, b):
             ours, theirs = (side(name, tuple(cells)) for name in (a, b))
             if result := crossed_test(ours, theirs, groups.members.values()):
-                yield PairedTest(grid.about, cell, metric, a, b, result)
+                yield PairedTest(grid.description, cell, metric, a, b, result)

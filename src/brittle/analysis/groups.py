@@ -72,7 +72,7 @@ class Groups:
             scores = [curve.models[member] for member in members]
             if len({its.studies for its in scores}) == 1:
                 models[group] = _mean_scores(scores)
-        return Curve(curve.about, models)
+        return Curve(curve.description, models)
 
     def cells_behind(self, grid: Grid, model: str) -> dict[Cell, list[Cell]]:
         """The model's cells, by the group that made their examples, without those made on it."""
@@ -95,12 +95,12 @@ class Groups:
             each = [self._by_source_group(grid, member) for member in members]
             if cells := [cell for cell in each[0] if all(cell in its for its in each)]:
                 models[group] = {cell: _mean([its[cell] for its in each]) for cell in cells}
-        return Grid(grid.about, models)
+        return Grid(grid.description, models)
 
     def points(self, values: pd.DataFrame, grids: Sequence[Grid], clean: Curve) -> pd.DataFrame:
         """The members' summary rows, with each one's group as `model` and itself as `member`."""
         sourced = [grid for grid in grids if grid.type.has_sources]
-        kept = ~values.study.isin([grid.about.study for grid in sourced])
+        kept = ~values.study.isin([grid.description.study for grid in sourced])
         values = values[kept & ~values.metric.isin(OF_PAIRS) & ~values.model.isin(self.copies)]
         tables = [values.assign(member=values.model, model=values.model.map(self.group_of))]
         for grid in sourced:
@@ -109,7 +109,7 @@ class Groups:
                 group = self.group_of[member]
                 if cells := self._by_source_group(grid, member):
                     its_clean = replace(clean, models={group: clean.models[member]})
-                    rows = grid_rows(Grid(grid.about, {group: cells}), its_clean)
+                    rows = grid_rows(Grid(grid.description, {group: cells}), its_clean)
                     tables.append(pd.DataFrame(rows, columns=summary.COLUMNS).assign(member=member))
         return pd.concat(tables, ignore_index=True)
 

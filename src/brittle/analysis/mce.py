@@ -18,7 +18,7 @@ RELEASED_IMAGES = 50_000
 
 def mce_rows(grid: Grid, manifest: Manifest) -> Iterator[Row]:
     """Yield each model's mCE. `condition` names the baseline and any departure from ImageNet-C."""
-    named = grid.about.view["baseline"]
+    named = grid.description.view["baseline"]
     for model in grid.models:
         cells = grid.groups(model)[OVERALL]
         errors = _errors(grid, model, cells)
@@ -32,7 +32,9 @@ def mce_rows(grid: Grid, manifest: Manifest) -> Iterator[Row]:
         if len(errors) and theirs.sum().all():
             differs = "; ".join(_differences(manifest, cells, len(errors)))
             condition = (named or "alexnet") + (f" ({differs})" if differs else "")
-            yield row(grid.about, model, mce(errors.to_numpy(), theirs.to_numpy()), None, condition)
+            yield row(
+                grid.description, model, mce(errors.to_numpy(), theirs.to_numpy()), None, condition
+            )
 
 
 def mce(errors: NDArray[np.float64], baseline: NDArray[np.float64]) -> Value:

@@ -13,7 +13,7 @@ def headline_metrics(analysis: Analysis) -> dict[str, float]:
     """Name each figure MODEL/STUDY/NORM/RADIUS/METRIC, without the parts that it doesn't have."""
     metrics = {}
     for result, metric in _headlines(analysis):
-        study, norm = result.about.study, result.about.norm
+        study, norm = result.description.study, result.description.norm
         name = metric.replace("accuracy", analysis.accuracy)
         for row in overall(analysis.values(result, metric)).itertuples():
             # A slash in the radius would be one more level of a logger's tree.

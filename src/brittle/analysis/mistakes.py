@@ -56,14 +56,14 @@ def _attacked(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Those of a model's clean records that met an attack, and each one's closest example."""
     met, examples = pd.Series(False, right.index), [right[:0].assign(norm=0, distance=0.0)]
-    attacks = [curve.about for curve in analysis.attacks if not curve.about.is_control]
-    norms = [about.norm for about in attacks]
-    for about in attacks:
-        rows = analysis.records.of(about, model)
+    attacks = [curve.description for curve in analysis.attacks if not curve.description.is_control]
+    norms = [description.norm for description in attacks]
+    for description in attacks:
+        rows = analysis.records.of(description, model)
         met |= right.image.isin(rows.image)
         rows = rows[(rows.attack != "") & rows.image.isin(right.image) & rows.prediction.notna()]
         # Distances in different norms don't compare, so the run's first norm has precedence.
-        examples.append(rows[[*right, "distance"]].assign(norm=norms.index(about.norm)))
+        examples.append(rows[[*right, "distance"]].assign(norm=norms.index(description.norm)))
     closest = pd.concat(examples).sort_values(["norm", "distance"]).drop_duplicates("image")
     return right[met], closest[list(right)]
 
@@ -100,7 +100,10 @@ def _outcomes(view: Analysis, *pair: str) -> list[pd.DataFrame]:
         if set(pair) <= worst.models.keys():
             first, second = (worst.models[name].right for name in pair)
             radii = [radius for radius in first if radius and radius in second]
-            titles = ["when clean", *(f"at {format_radius(r, worst.about.norm)}" for r in radii)]
+            titles = [
+                "when clean",
+                *(f"at {format_radius(r, worst.description.norm)}" for r in radii),
+            ]
             parts = ((view.clean.models[name].right, worst.models[name].right) for name in pair)
             tables = (pd.concat([clean, right[radii]], axis=1) for clean, right in parts)
             return [table.set_axis(titles, axis=1) for table in tables]

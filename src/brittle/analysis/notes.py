@@ -67,7 +67,11 @@ def worst_case_notes(worst_cases: Sequence[Curve], all_attacks: Sequence[Curve])
         return max(len(scores.right) for scores in curve.models.values())
 
     for worst in worst_cases:
-        most = max(images(curve) for curve in all_attacks if curve.about.norm == worst.about.norm)
+        most = max(
+            images(curve)
+            for curve in all_attacks
+            if curve.description.norm == worst.description.norm
+        )
         if images(worst) < most:
             yield (
                 f"{worst.heading}, and so the verdict, rests on the {images(worst)} images "
@@ -76,15 +80,15 @@ def worst_case_notes(worst_cases: Sequence[Curve], all_attacks: Sequence[Curve])
 
 
 def grid_notes(grid: Grid, manifest: Manifest, summary: pd.DataFrame) -> Iterator[str]:
-    about, (_, height, width) = grid.about, manifest.data.shape
-    yield from about.notes
-    if grid.type.has_sources and not about.settings.get("saved"):
+    description, (_, height, width) = grid.description, manifest.data.shape
+    yield from description.notes
+    if grid.type.has_sources and not description.settings.get("saved"):
         able = {m for m in grid.models if manifest.models[m].access == "gradients"}
         if unable := [model for model in grid.models if model not in able]:
-            yield f"{about.title}: with no gradient, {some_of(unable)} can only be a target."
+            yield f"{description.title}: with no gradient, {some_of(unable)} can only be a target."
         if any(able - {cell.source for cell in cells} for cells in grid.models.values()):
-            yield f"{about.title} lacks some pairs of models. Run them all in one command."
-    if about.kind != "corruptions":
+            yield f"{description.title} lacks some pairs of models. Run them all in one command."
+    if description.kind != "corruptions":
         return
     averaged = grid.groups(*grid.models)[OVERALL]
     if extra := dict.fromkeys(family(cell) for cell in grid.cells if cell not in averaged):
@@ -98,8 +102,8 @@ def grid_notes(grid: Grid, manifest: Manifest, summary: pd.DataFrame) -> Iterato
             f"The corruptions' strengths are made for 224 px, and don't suit {height} × {width} "
             "images: blurs and warps are harsher on smaller ones, and milder on larger ones."
         )
-    if about.view["baseline"] and not (summary.metric == "mce").any():
-        yield f"There is no mCE: {about.view['baseline']} has no error under some corruption."
+    if description.view["baseline"] and not (summary.metric == "mce").any():
+        yield f"There is no mCE: {description.view['baseline']} has no error under some corruption."
 
 
 def model_notes(

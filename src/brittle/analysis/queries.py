@@ -15,15 +15,18 @@ Measure = tuple[Value, float, int]  # a value, its radius, and its query budget 
 
 
 def query_rows(curve: Curve, clean: Curve, records: Records) -> Iterator[Row]:
-    most = max(int(rows[curve.about.counted].max()) for _, rows in records.by_model(curve.about))
+    most = max(
+        int(rows[curve.description.counted].max())
+        for _, rows in records.by_model(curve.description)
+    )
     marks = [*(mark for mark in TRACE_MARKS if mark < most), max(most, 1)]
-    by_kind = _by_trace if curve.about.kind == "distance" else _by_success
+    by_kind = _by_trace if curve.description.kind == "distance" else _by_success
     for model, scores in curve.models.items():
         was_right = clean.was_right(model, scores.right.index)
-        rows = records.of(curve.about, model).set_index("image")
+        rows = records.of(curve.description, model).set_index("image")
         rows = rows[rows.index.isin(was_right.index[was_right]) & (rows.target != rows.label)]
         for value, eps, mark in by_kind(curve, rows, marks):
-            yield row(curve.about, model, value, eps, str(mark or ""))
+            yield row(curve.description, model, value, eps, str(mark or ""))
 
 
 def _mean_queries(counts: pd.Series) -> Value:
@@ -35,7 +38,7 @@ def _by_success(curve: Curve, rows: pd.DataFrame, marks: list[int]) -> Iterator[
     succeeded = (rows.attack != "") & (rows.hit != 0)
     rows = rows.assign(attack=rows.attack.where(succeeded, ""))
     broken = rows[rows.attack != ""]
-    found_with = broken.groupby("image")[curve.about.counted].first()
+    found_with = broken.groupby("image")[curve.description.counted].first()
     for radius, here in rows.groupby("eps"):
         cost = found_with.reindex(here.index).where(here.attack != "", np.inf)
         yield _mean_queries(cost[cost < np.inf]), radius, 0
@@ -45,8 +48,8 @@ def _by_success(curve: Curve, rows: pd.DataFrame, marks: list[int]) -> Iterator[
 
 
 def _by_trace(curve: Curve, rows: pd.DataFrame, marks: list[int]) -> Iterator[Measure]:
-    yield _mean_queries(rows[curve.about.counted][rows.attack != ""]), np.nan, 0
-    traces, radius = rows.trace_distances[rows.distance.notna()], curve.about.radii[-1]
+    yield _mean_queries(rows[curve.description.counted][rows.attack != ""]), np.nan, 0
+    traces, radius = rows.trace_distances[rows.distance.notna()], curve.description.radii[-1]
     for index, mark in enumerate(marks):
         # A search that ended early keeps its last distance.
         distance = pd.Series([trace[min(index, len(trace) - 1)] for trace in traces], dtype=float)

@@ -74,19 +74,21 @@ def _on_clean(analysis: Analysis) -> "Contest":
 
 
 def _metrics(analysis: Analysis, result: Curve | Grid) -> Iterator[RankingMetric]:
-    labelled, norm = analysis.manifest.data.labelled, result.about.norm
+    labelled, norm = analysis.manifest.data.labelled, result.description.norm
     score = "accuracy" if labelled else "agreement with the clean prediction"
     form = "is {} accurate" if labelled else "keeps its clean prediction {} often"
     least, most = form.format("least"), form.format("most")
     if isinstance(result, Grid):
-        under = f"under {result.type.under or result.about.title}"
+        under = f"under {result.type.under or result.description.title}"
         basis = result.type.basis.replace("accuracy", score)
         basis = basis.replace("model", "group") if analysis.of_groups else basis
         yield RankingMetric("mean_accuracy", basis, f"{least} {under}", f"{most} {under}", under)
         return
-    if result.about.study == UNION:
+    if result.description.study == UNION:
         under = "under all the threats together"
-        yield RankingMetric("accuracy", result.about.method, f"{least} {under}", f"{most} {under}")
+        yield RankingMetric(
+            "accuracy", result.description.method, f"{least} {under}", f"{most} {under}"
+        )
         return
     if not norm:
         yield RankingMetric("accuracy", f"{score.capitalize()} on the clean images.", least, most)
@@ -116,7 +118,7 @@ class Contest:
         self.names: list[str] = list(self.values.model)  # weakest first
         self.noun = analysis.noun
         self.warnings = analysis.warnings_on(result)
-        self.masked = analysis.masked if result.about.attacked else frozenset()
+        self.masked = analysis.masked if result.description.attacked else frozenset()
         rows = overall(analysis.tests(result, metric.name)).itertuples()
         self.tests = {frozenset((test.model_a, test.model_b)): test for test in rows}
 
@@ -126,8 +128,8 @@ class Contest:
 
     def ranking(self) -> Ranking:
         headline = self._headline() if len(self.names) > 1 else self._alone()
-        if self.result.about.norm and len(self.analysis.norms) > 1:
-            headline = f"{NORMS[self.result.about.norm].title}: {headline}"
+        if self.result.description.norm and len(self.analysis.norms) > 1:
+            headline = f"{NORMS[self.result.description.norm].title}: {headline}"
         leaders = dict.fromkeys([*self._strongest(), self.names[-1]])
         cautions = [
             f"But don't trust {name}'s result yet: {self.warnings[name]}."
@@ -138,7 +140,7 @@ class Contest:
         few = len(self.names) <= ALL_PAIRS
         listed = combinations(self.names, 2) if few else pairwise(self.names)
         advice, pairs = [*self._lead(), *self._trade()], [self._pair(*pair) for pair in listed]
-        key, basis = self.result.about.key, self.metric.basis
+        key, basis = self.result.description.key, self.metric.basis
         return Ranking(key, headline, cautions, advice, basis, standings, pairs)
 
     def _strongest(self) -> list[str]:
@@ -200,11 +202,11 @@ class Contest:
 
     def _alone(self) -> str:
         analysis, result, row = self.analysis, self.result, next(self.values.itertuples())
-        labelled, norm = analysis.manifest.data.labelled, result.about.norm
+        labelled, norm = analysis.manifest.data.labelled, result.description.norm
         scores = f"{row.model} {'is right' if labelled else 'agrees with its clean prediction'} on"
         if isinstance(result, Grid):
             return f"{scores} {row.value:.1%} {self.metric.under}."
-        if result.about.study == UNION:
+        if result.description.study == UNION:
             return f"{scores} {row.value:.1%} under all the threats together."
         if self.metric.name.endswith("distance"):
             which = f"{self.metric.name.partition('_')[0]} {NORMS[norm].title}"

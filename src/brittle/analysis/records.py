@@ -49,17 +49,17 @@ class Records:
         clean = [self._joined(self._names("clean", "", model)) for model in manifest.models]
         self.clean = pd.concat([rows[CLEAN_COLUMNS] for rows in clean], ignore_index=True)
 
-    def of(self, about: Description, model: str) -> pd.DataFrame:
-        return self._joined(self._names(about.study, about.norm, model))
+    def of(self, description: Description, model: str) -> pd.DataFrame:
+        return self._joined(self._names(description.study, description.norm, model))
 
-    def by_model(self, about: Description) -> Iterator[tuple[str, pd.DataFrame]]:
+    def by_model(self, description: Description) -> Iterator[tuple[str, pd.DataFrame]]:
         for model in self.models:
-            if len(rows := self.of(about, model)):
+            if len(rows := self.of(description, model)):
                 yield model, rows
 
-    def by_file(self, about: Description, model: str) -> Iterator[pd.DataFrame]:
+    def by_file(self, description: Description, model: str) -> Iterator[pd.DataFrame]:
         """Each part has all the records of its images, from one source."""
-        for name in self._names(about.study, about.norm, model):
+        for name in self._names(description.study, description.norm, model):
             yield self._joined([name])
 
     def whole(self) -> pd.DataFrame:

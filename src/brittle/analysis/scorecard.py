@@ -84,7 +84,7 @@ def best_first(view: Analysis) -> list[str]:
     result = results[0]
     rows = view.values(result, "accuracy" if result is view.clean else "mean_accuracy")
     value = overall(rows).set_index("model").value.dropna()
-    last = view.masked | _met_less(result) if result.about.norm else ()
+    last = view.masked | _met_less(result) if result.description.norm else ()
     return sorted(view.members, key=lambda name: (name in last, -value.get(name, -1)))
 
 
@@ -98,7 +98,7 @@ def _measured(view: Analysis) -> Iterator[Column]:
     if view.has_clean and view.manifest.data.labelled:
         yield Column("clean", "Clean", "share", entries(view, view.clean, "accuracy"))
     for worst in view.worst_cases:
-        norm, title = worst.about.norm, NORMS[worst.about.norm].title
+        norm, title = worst.description.norm, NORMS[worst.description.norm].title
         for radius in filter(None, worst.radii):
             at, found = format_radius(radius, norm), entries(view, worst, "accuracy", radius)
             yield Column(f"worst_case_{norm}_{at}", f"{title} {at}", "share", found, norm)
@@ -112,11 +112,11 @@ def _measured(view: Analysis) -> Iterator[Column]:
             heading = f"{kind.capitalize()} {title} distance"
             yield Column(f"{kind}_distance_{norm}", heading, "distance", found, norm)
     for union in view.unions:
-        yield Column(UNION, union.about.title, "share", entries(view, union, "accuracy"))
+        yield Column(UNION, union.description.title, "share", entries(view, union, "accuracy"))
     for grid in view.grids:
-        twice = sum(other.about.study == grid.about.study for other in view.grids) > 1
-        key = grid.about.key if twice else grid.about.study
-        title = grid.about.heading if twice else grid.about.title
+        twice = sum(other.description.study == grid.description.study for other in view.grids) > 1
+        key = grid.description.key if twice else grid.description.study
+        title = grid.description.heading if twice else grid.description.title
         yield Column(key, title, "share", entries(view, grid, "mean_accuracy"))
 
 
@@ -131,7 +131,7 @@ def entries(
     values = here(view.values(result, metric)).dropna(subset="value")
     wins = here(view.tests(result, metric))
     distrusted = view.warnings_on(result).keys() | _met_less(result)
-    rivals = set(values.model) - (view.masked if result.about.attacked else set())
+    rivals = set(values.model) - (view.masked if result.description.attacked else set())
 
     def mark(name: str) -> str:
         if name in distrusted:

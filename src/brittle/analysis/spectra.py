@@ -17,7 +17,7 @@ from brittle.store.manifest import MeasurementEntry
 
 @dataclass(frozen=True)
 class Spectra:
-    about: MeasurementEntry
+    description: MeasurementEntry
     models: dict[str, NDArray[np.float32]]  # images × bins × bins of shares of energy
     done: dict[str, int]
 
@@ -28,7 +28,7 @@ class Spectra:
             for group, its in members.items()
             if set(its) <= self.models.keys()
         }
-        return Spectra(self.about, models, {})
+        return Spectra(self.description, models, {})
 
     def rows(self) -> Iterator[Row]:
         for model, spectra in self.models.items():
@@ -37,7 +37,13 @@ class Spectra:
             shares = spectra[:, outer[:, None] | outer].sum(1, dtype=float)
             low, high = mean_interval(shares)
             value = Value("high_frequency_share", shares.mean(), low, min(high, 1), len(shares))
-            yield row(self.about, model, value, self.about.settings["spectrum_eps"], "spectrum")
+            yield row(
+                self.description,
+                model,
+                value,
+                self.description.settings["spectrum_eps"],
+                "spectrum",
+            )
 
 
 def spectra_of(entry: MeasurementEntry, records: Records, order: pd.Index) -> Spectra:

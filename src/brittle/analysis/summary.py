@@ -25,14 +25,22 @@ Row = tuple[Any, ...]
 
 
 def row(
-    about: Description,
+    description: Description,
     model: str,
     value: Value,
     eps: Any = None,
     condition: str = "",
     source: str = "",
 ) -> Row:
-    return about.study, model, source, condition, about.norm, np.nan if eps is None else eps, *value
+    return (
+        description.study,
+        model,
+        source,
+        condition,
+        description.norm,
+        np.nan if eps is None else eps,
+        *value,
+    )
 
 
 def share(metric: str, outcomes: pd.Series) -> Value:
@@ -65,20 +73,22 @@ def accuracy_values(right: pd.Series, was_right: pd.Series | None) -> Iterator[V
 
 
 def curve_rows(curve: Curve, clean: Curve) -> Iterator[Row]:
-    about = curve.about
+    description = curve.description
     for model, scores in curve.models.items():
         was_right = None if curve is clean else clean.was_right(model, scores.right.index)
         for radius, right in scores.right.items():
             for value in accuracy_values(right, was_right):
-                yield row(about, model, value, radius if about.norm else None)
+                yield row(description, model, value, radius if description.norm else None)
         for radius, hit in () if scores.hit is None else scores.hit.items():
-            yield row(about, model, share("hit_rate", hit.dropna()), radius)
+            yield row(description, model, share("hit_rate", hit.dropna()), radius)
         if (distance := scores.distance) is not None:
             if scores.hit is not None:  # an image of the target's own class has no distance to it
                 distance = distance[scores.hit.notna().any(axis=1) | (distance == 0)]
-            yield from (row(about, model, value) for value in _distances(distance))
-        if about.study == WORST_CASE:
-            yield row(about, model, share("mean_accuracy", scores.right.mean(axis=1, skipna=False)))
+            yield from (row(description, model, value) for value in _distances(distance))
+        if description.study == WORST_CASE:
+            yield row(
+                description, model, share("mean_accuracy", scores.right.mean(axis=1, skipna=False))
+            )
             yield from _attack_counts(curve, model, scores)
 
 
@@ -101,14 +111,14 @@ def _attack_counts(curve: Curve, model: str, scores: Scores) -> Iterator[Row]:
         broke = scores.breaks <= radius
         alone = broke.sum(axis=1) == 1
         for attack, its in broke.items():
-            yield row(curve.about, model, count("broken", its), radius, attack)
-            yield row(curve.about, model, count("broken_alone", its & alone), radius, attack)
+            yield row(curve.description, model, count("broken", its), radius, attack)
+            yield row(curve.description, model, count("broken_alone", its & alone), radius, attack)
 
 
 def png_rows(curve: Curve, records: Records) -> Iterator[Row]:
-    about = curve.about
-    if (about.study, about.norm) not in records.exported:
+    description = curve.description
+    if (description.study, description.norm) not in records.exported:
         return
-    for model, rows in records.by_model(about):
+    for model, rows in records.by_model(description):
         for eps, its in rows.dropna(subset="png_fooled").groupby("eps", dropna=False, sort=False):
-            yield row(about, model, share("png_survival", its.png_fooled.astype(float)), eps)
+            yield row(description, model, share("png_survival", its.png_fooled.astype(float)), eps)

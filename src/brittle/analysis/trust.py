@@ -34,9 +34,11 @@ def record_warnings(
 ) -> list[Note]:
     found = _gradient_faults(faults[faults.model == model])
     for worst in (curve for curve in worst_cases if model in curve.models):
-        alike = [c for c in attacks if c.about.norm == worst.about.norm and model in c.models]
+        alike = [
+            c for c in attacks if c.description.norm == worst.description.norm and model in c.models
+        ]
         found |= _gradient_free_wins(model, alike)
-        found |= _plateau(worst.models[model], worst.about.norm)
+        found |= _plateau(worst.models[model], worst.description.norm)
     return [Note(text=text, model=model, check=check) for check, text in found.items()]
 
 
@@ -58,14 +60,14 @@ def _gradient_faults(rows: pd.DataFrame) -> dict[str, str]:
 
 
 def _gradient_free_wins(model: str, curves: Sequence[Curve]) -> dict[str, str]:
-    for curve in (curve for curve in curves if curve.about.gradient_free):
-        for radius in curve.about.radii:
+    for curve in (curve for curve in curves if curve.description.gradient_free):
+        for radius in curve.description.radii:
             if excess := _excess(model, curve, curves, radius):
                 return {
                     "gradient_free": (
-                        f"At {format_radius(radius, curve.about.norm)}, a gradient-free attack "
-                        f"broke {excess} more of the images than the gradient attacks did. Its "
-                        "gradients may be masked, and its true accuracy may be lower still."
+                        f"At {format_radius(radius, curve.description.norm)}, a gradient-free "
+                        f"attack broke {excess} more of the images than the gradient attacks did. "
+                        "Its gradients may be masked, and its true accuracy may be lower still."
                     )
                 }
     return {}
@@ -73,17 +75,21 @@ def _gradient_free_wins(model: str, curves: Sequence[Curve]) -> dict[str, str]:
 
 def _excess(model: str, curve: Curve, curves: Sequence[Curve], radius: float) -> int:
     """How many more images `curve` broke without gradients, or 0 if that is unremarkable."""
-    free = curve.about.gradient_free
+    free = curve.description.gradient_free
     broke = (curve.models[model].breaks[list(free)] <= radius).any(axis=1)
-    if curve.about.adaptive:  # its random search runs early, and takes a few on any rugged model
+    if (
+        curve.description.adaptive
+    ):  # its random search runs early, and takes a few on any rugged model
         others = (curve.models[model].breaks <= radius).any(axis=1) & ~broke
         return int(broke.sum()) if broke.sum() > max(2, WIDE_LEAD * others.sum()) else 0
-    if curve.about.attacks != free:  # in a cascade, it met only what strong attacks had missed
+    if (
+        curve.description.attacks != free
+    ):  # in a cascade, it met only what strong attacks had missed
         return int(broke.sum()) if broke.mean() > SQUARE_ALLOWANCE else 0
     by_gradient = [
-        other.models[model].breaks.drop(columns=list(other.about.gradient_free))
+        other.models[model].breaks.drop(columns=list(other.description.gradient_free))
         for other in curves
-        if other.covers(radius) and not other.about.is_gradient_free
+        if other.covers(radius) and not other.description.is_gradient_free
     ]
     if not by_gradient:
         return 0
@@ -96,12 +102,16 @@ def _excess(model: str, curve: Curve, curves: Sequence[Curve], radius: float) ->
 
 def unchecked(curves: Sequence[Curve]) -> Iterator[str]:
     """Note each gradient-free attack that no gradient attack shares a radius with."""
-    for curve in (c for c in curves if c.about.is_gradient_free):
-        about = curve.about
-        others = [c for c in curves if c.about.norm == about.norm and not c.about.gradient_free]
-        if others and not any(c.covers(radius) for c in others for radius in about.radii):
+    for curve in (c for c in curves if c.description.is_gradient_free):
+        description = curve.description
+        others = [
+            c
+            for c in curves
+            if c.description.norm == description.norm and not c.description.gradient_free
+        ]
+        if others and not any(c.covers(radius) for c in others for radius in description.radii):
             yield (
-                f"No gradient attack ran at the radius of {about.title}, so the two weren't "
+                f"No gradient attack ran at the radius of {description.title}, so the two weren't "
                 "compared for masked gradients. --eps gives them the same radii."
             )
 
@@ -137,14 +147,16 @@ def masked(
     """
 
     def searched(model: str, worst: Curve) -> bool:
-        here = [c.about for c in attacks if model in c.models and c.covers(worst.radii[-1])]
-        here = [about for about in here if about.norm == worst.about.norm]
+        here = [c.description for c in attacks if model in c.models and c.covers(worst.radii[-1])]
+        here = [description for description in here if description.norm == worst.description.norm]
         is_random = worst.models[model].selection is not None  # then the cascade has none
         return not is_random and any(a.gradient_free and not a.is_gradient_free for a in here)
 
     def explained(note: Note) -> bool:
         met = [worst for worst in worst_cases if note.model in worst.models]
-        flat = [worst for worst in met if _plateau(worst.models[note.model], worst.about.norm)]
+        flat = [
+            worst for worst in met if _plateau(worst.models[note.model], worst.description.norm)
+        ]
         return note.check == "plateau" and all(searched(note.model, worst) for worst in flat)
 
     return frozenset(note.model for note in notes if note.check and not explained(note))

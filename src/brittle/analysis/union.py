@@ -19,11 +19,11 @@ def unions(worst_cases: Sequence[Curve]) -> list[Curve]:
         met = [(w.models[model], radius) for w, radius in threats if model in w.models]
         if len(met) == len(threats) and all(radius in scores.right for scores, radius in met):
             models[model] = _survivors(met)
-    norms = [(worst.about.norm, radius) for worst, radius in threats]
+    norms = [(worst.description.norm, radius) for worst, radius in threats]
     named = ", ".join(f"{NORMS[norm].title} {format_radius(r, norm)}" for norm, r in norms)
     method = f"An image counts as right only if it survives every one of these: {named}."
-    about = Description(study=UNION, kind="clean", title="Union", method=method)
-    return [Curve(about, models)] if models else []
+    description = Description(study=UNION, kind="clean", title="Union", method=method)
+    return [Curve(description, models)] if models else []
 
 
 def _survivors(met: Sequence[tuple[Scores, float]]) -> Scores:

@@ -113,10 +113,10 @@ class OnnxRunner:
 def from_onnx(file: Path) -> Checkpoint:
     if not file.is_file():
         raise BrittleError(f"There is no file {file}.")
-    runner = OnnxRunner(file)
-    checkpoint, (channels, height, width) = from_callable(runner, file.name), runner.shape
+    loaded = OnnxRunner(file)
+    checkpoint, (channels, height, width) = from_callable(loaded, file.name), loaded.shape
     checkpoint.size, checkpoint.channels = (height, width) if height and width else None, channels
-    checkpoint.channels_last = runner.channels_last
+    checkpoint.channels_last = loaded.channels_last
     with file.open("rb") as content:
         checkpoint.digest = hashlib.file_digest(content, "sha256").hexdigest()
     checkpoint.caution = "An ONNX file doesn't say how it was normalised, so it gets plain pixels."

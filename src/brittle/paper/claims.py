@@ -55,11 +55,11 @@ def _ahead(first: str, second: str) -> str:
 def _robustness(run: Analysis, curve: Curve) -> tuple[ByImage, str]:
     """Score each image by its least distance, the queries to break it, or the radii withstood."""
     if curve.distances:
-        return curve.distances, f"in {NORMS[curve.about.norm].title} distance"
-    if counted := curve.about.counted:
+        return curve.distances, f"in {NORMS[curve.description.norm].title} distance"
+    if counted := curve.description.counted:
         costs = {}
         for model, scores in curve.models.items():
-            rows = run.records.of(curve.about, model)
+            rows = run.records.of(curve.description, model)
             cost = rows[rows.attack != ""].groupby("image")[counted].first().astype(float)
             costs[model] = cost.reindex(scores.right.dropna().index).fillna(np.inf)
         return costs, "queries"
@@ -69,7 +69,7 @@ def _robustness(run: Analysis, curve: Curve) -> tuple[ByImage, str]:
 
 
 def _in_order(found: Families, needs: str) -> Iterator[Part]:
-    measures = {c.about.title: _robustness(found.run, c) for c in found.curves if found.run}
+    measures = {c.description.title: _robustness(found.run, c) for c in found.curves if found.run}
     for pair in ORDER:
         comparisons = []
         for title, (values, unit) in measures.items():

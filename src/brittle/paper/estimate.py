@@ -47,7 +47,10 @@ def _counted(settings: Settings, seconds_a_pass: dict[str, float]) -> Iterator[W
     data = getattr(settings.data, "name", settings.data)
     heading = f"{images} images of {data}, {models} models:"
     for measurement in plan_measurements(settings):
-        title, passes = measurement.about.heading, round(measurement.total_passes(images, models))
+        title, passes = (
+            measurement.description.heading,
+            round(measurement.total_passes(images, models)),
+        )
         seconds = passes * sum(seconds_a_pass[name] for name in settings.models)
         yield Work(title, passes, "passes a model", seconds, rough=True, heading=heading)
 

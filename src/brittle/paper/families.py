@@ -32,7 +32,7 @@ class Families:
         self.by_source = cache(self._by_source)
 
     def _ours(self, result: Curve | Grid) -> bool:
-        return result.about.study in self.studies
+        return result.description.study in self.studies
 
     def models(self, *families: str) -> list[str]:
         return [model for family in dict.fromkeys(families) for model in self.members[family]]
@@ -89,10 +89,12 @@ class Families:
             yield "it needs other images than the built-in sample"
         models = self.models(*families)
         for model in models:
-            if model in self.run.warnings and any(result.about.norm for result in results):
+            if model in self.run.warnings and any(result.description.norm for result in results):
                 yield f"{model} has a warning: {self.run.warnings[model]}"
-            if missed := [result.about.title for result in results if model not in result.models]:
+            if missed := [
+                result.description.title for result in results if model not in result.models
+            ]:
                 yield f"{model} has no results for {', '.join(missed)}"
         for grid in self.grids:
             if len({frozenset(grid.models[m]) for m in models if m in grid.models}) > 1:
-                yield f"in {grid.about.title}, the models didn't all meet the same sources"
+                yield f"in {grid.description.title}, the models didn't all meet the same sources"

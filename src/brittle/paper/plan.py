@@ -50,10 +50,14 @@ def _asked(given: Settings, default: Sequence[str]) -> tuple[Settings, ToySettin
 
 def _parts(folder: str, base: Settings, studies: Sequence[str], **changes: Any) -> list[Part]:
     """A part for these studies, if there are any. It gets --eps only if that reaches one."""
-    planned = [m for m in plan_measurements(base) if m.about.set_as in studies]
-    if base.threats or any(m.about.target for m in planned):
+    planned = [m for m in plan_measurements(base) if m.description.set_as in studies]
+    if base.threats or any(m.description.target for m in planned):
         raise BrittleError("The paper has no targets, and one norm at a time. Use brittle compare.")
-    eps = base.eps if any(m.follows_eps and m.about.norm == base.norm for m in planned) else None
+    eps = (
+        base.eps
+        if any(m.follows_eps and m.description.norm == base.norm for m in planned)
+        else None
+    )
     settings = base.model_copy(update={"studies": tuple(studies), "eps": eps, **changes})
     return [Part(folder, settings)] if studies else []
 
@@ -122,6 +126,6 @@ def paper_protocol() -> dict[str, dict[str, Any]]:
     studies = (*ON_NEURIPS, *BY_QUERIES)
     settings = Settings.read({"models": {}, "protocol": "paper", "studies": studies})
     free = ("eps", "export", "revision", "seeds", "networks")
-    found = {m.about.study: m.about.settings for m in plan_measurements(settings)}
+    found = {m.description.study: m.description.settings for m in plan_measurements(settings)}
     found["toy"] = ToySettings.read({}).model_dump()
     return {study: {k: v for k, v in its.items() if k not in free} for study, its in found.items()}

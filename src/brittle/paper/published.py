@@ -139,6 +139,6 @@ def _other_images(run: Analysis, main: bool) -> Iterator[str]:
     if run.has_clean and data.crop != (crop := 1 if main else 0.875):
         yield f"the crop is {data.crop:g}, not {crop:g}"
     if not run.has_clean:
-        ran = {cell for g in run.grids if g.about.study == "corruptions" for cell in g.cells}
+        ran = {cell for g in run.grids if g.description.study == "corruptions" for cell in g.cells}
         if (standard := sum(family(cell) in STANDARD for cell in ran)) < 75:
             yield f"{standard} of ImageNet-C's 75 conditions ran"

@@ -15,14 +15,16 @@ from brittle.report.tables import by_condition, lookup, number, percent
 
 
 def conditions_section(analysis: Analysis, grid: Grid) -> Section:
-    about, conditions = grid.about, [cell.condition for cell in grid.cells]
-    table = by_condition(analysis, grid, "accuracy", conditions, about.key, "Condition")
+    description, conditions = grid.description, [cell.condition for cell in grid.cells]
+    table = by_condition(analysis, grid, "accuracy", conditions, description.key, "Condition")
     draw = partial(_dots, analysis, grid, "accuracy", conditions, "")
-    return Section(about.key, about.title, about.method, [table], {about.key: draw})
+    return Section(
+        description.key, description.title, description.method, [table], {description.key: draw}
+    )
 
 
 def corruptions_section(analysis: Analysis, grid: Grid) -> Section:
-    key, names = grid.about.key, list(dict.fromkeys(map(family, grid.cells)))
+    key, names = grid.description.key, list(dict.fromkeys(map(family, grid.cells)))
     each = [cell.condition for cell in grid.cells]
     tables = [
         _overall(analysis, grid),
@@ -30,20 +32,20 @@ def corruptions_section(analysis: Analysis, grid: Grid) -> Section:
         by_condition(analysis, grid, "accuracy", each, f"{key}-severities", "Corruption/severity"),
     ]
     draw = partial(_dots, analysis, grid, "mean_accuracy", names, " over the severities")
-    return Section(key, grid.about.title, grid.about.method, tables, {key: draw})
+    return Section(key, grid.description.title, grid.description.method, tables, {key: draw})
 
 
 def _overall(analysis: Analysis, grid: Grid) -> Table:
     error, mce = lookup(analysis, grid, "mean_error", "condition"), lookup(analysis, grid, "mce")
     rows = {model: [percent(error[model, ""])] for model in grid.models}
-    caption, columns = f"{grid.about.title}: mean error in %", ["Mean error"]
+    caption, columns = f"{grid.description.title}: mean error in %", ["Mean error"]
     if mce:
         baselines = dict.fromkeys(row.condition for row in mce.values())
         caption += f", and mCE against {', or '.join(baselines)}"
         columns.append("mCE")
         for model, cells in rows.items():
             cells.append(number(mce.get((model,)), 1))
-    return Table(grid.about.key, caption, columns, rows)
+    return Table(grid.description.key, caption, columns, rows)
 
 
 def _dots(

@@ -135,7 +135,7 @@ def _radius_axes(axes: Axes, analysis: Analysis, norm: str) -> float:
 
 
 def accuracy_against_radius(analysis: Analysis, curve: Curve, axes: Axes) -> Handles:
-    scale = _radius_axes(axes, analysis, curve.about.norm)
+    scale = _radius_axes(axes, analysis, curve.description.norm)
     values = pd.concat(
         [with_members(analysis, each, "accuracy") for each in (analysis.clean, curve)]
     )
@@ -151,9 +151,9 @@ def accuracy_against_radius(analysis: Analysis, curve: Curve, axes: Axes) -> Han
 
 def whole_curve(analysis: Analysis, curve: Curve, axes: Axes) -> Handles:
     """Draw the accuracy at every radius, computed from each image's least distance."""
-    scale = _radius_axes(axes, analysis, curve.about.norm)
+    scale = _radius_axes(axes, analysis, curve.description.norm)
     models = analysis.by_model
-    each = next(c for c in models.curves if c.about.key == curve.about.key).distances
+    each = next(c for c in models.curves if c.description.key == curve.description.key).distances
     known = {m: np.sort(d.dropna()) for m, d in each.items() if d.notna().any()}
     found = [d for distances in known.values() for d in distances if 0 < d < np.inf] or [1 / scale]
     radii = np.linspace(0, 1.05 * np.quantile(found, 0.98, method="higher"), 200)
@@ -181,7 +181,7 @@ def whole_curve(analysis: Analysis, curve: Curve, axes: Axes) -> Handles:
 
 def ranked_classes(analysis: Analysis, curve: Curve, radius: float, axes: Axes) -> Handles:
     percent_axes(axes, "Classes, from each model's most robust to its least", analysis.accuracy)
-    axes.set_title(f"At {format_radius(radius, curve.about.norm)}", fontsize="medium")
+    axes.set_title(f"At {format_radius(radius, curve.description.norm)}", fontsize="medium")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     values = analysis.values(curve, "class_accuracy")
     values = values[values.eps == radius].sort_values(["value", "n"], ascending=False)
@@ -191,7 +191,7 @@ def ranked_classes(analysis: Analysis, curve: Curve, radius: float, axes: Axes) 
 
 
 def against_queries(analysis: Analysis, curve: Curve, metric: str, axes: Axes) -> Handles:
-    norm, values = curve.about.norm, with_members(analysis, curve, metric)
+    norm, values = curve.description.norm, with_members(analysis, curve, metric)
     if metric == "fooled_by_queries":
         values, scale = values[values.eps == curve.radii[-1]], 100
         percent_axes(axes, "", f"Fooled within {format_radius(curve.radii[-1], norm)}")

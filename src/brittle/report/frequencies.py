@@ -16,8 +16,8 @@ from brittle.report.tables import by_condition, lookup, percent
 
 
 def filters_section(analysis: Analysis, grid: Grid) -> Section:
-    key, sides = grid.about.key, analysis.manifest.data.shape[1:]
-    section, masks = Section(key, grid.about.title, grid.about.method, []), {}
+    key, sides = grid.description.key, analysis.manifest.data.shape[1:]
+    section, masks = Section(key, grid.description.title, grid.description.method, []), {}
     for kind in dict.fromkeys(map(family, grid.cells)):
         name, conditions = f"{key}-{kind}", [c.condition for c in grid.cells if family(c) == kind]
         table = by_condition(analysis, grid, "accuracy", conditions, name, "Filter/bandwidth")
@@ -48,7 +48,7 @@ def _against_bandwidth(analysis: Analysis, grid: Grid, kind: str, axes: Axes) ->
 
 
 def fourier_section(analysis: Analysis, grid: Grid) -> Section:
-    key, error = grid.about.key, lookup(analysis, grid, "error", "condition")
+    key, error = grid.description.key, lookup(analysis, grid, "error", "condition")
     waves = {p.condition: tuple(map(int, p.condition.split(","))) for p in grid.cells}
     condition = {(sign * u, sign * v): name for name, (u, v) in waves.items() for sign in (1, -1)}
     downs, acrosses = (sorted({wave[axis] for wave in condition}) for axis in (0, 1))
@@ -64,21 +64,21 @@ def fourier_section(analysis: Analysis, grid: Grid) -> Section:
     means = [lookup(analysis, grid, metric) for metric in ("clean_error", "mean_error")]
     rows = {model: [percent(found[(model,)]) for found in means] for model in grid.models}
     tables = [
-        Table(key, f"{grid.about.title}: error in %", ["Clean", "Mean over the map"], rows),
+        Table(key, f"{grid.description.title}: error in %", ["Clean", "Mean over the map"], rows),
         by_condition(analysis, grid, "error", list(waves), f"{key}-each", "Cycles down, across"),
     ]
-    return Section(key, grid.about.title, grid.about.method, tables, {key: draw})
+    return Section(key, grid.description.title, grid.description.method, tables, {key: draw})
 
 
 def spectra_section(analysis: Analysis, spectra: Spectra) -> Section:
-    about, shares = spectra.about, lookup(analysis, spectra, "high_frequency_share")
-    key = f"{about.study}-spectrum"
+    description, shares = spectra.description, lookup(analysis, spectra, "high_frequency_share")
+    key = f"{description.study}-spectrum"
     rows = {model: [percent(row)] for (model,), row in shares.items()}
-    caption = f"{about.title}: % of the energy above half the highest frequency"
+    caption = f"{description.title}: % of the energy above half the highest frequency"
     # Against white noise, whose energy is the same in every bin.
     maps = {model: its.mean(0) * its[0].size for model, its in spectra.models.items()}
     extent, norm = _extent(*analysis.manifest.data.shape[1:]), LogNorm(0.1, 10, clip=True)
     scale = "Energy (white noise is 1)"
     draw = partial(panels, pictures=maps, scale=scale, norm=norm, extent=extent)
     table = Table(key, caption, ["High frequencies"], rows)
-    return Section(key, about.title, about.method, [table], {key: draw})
+    return Section(key, description.title, description.method, [table], {key: draw})

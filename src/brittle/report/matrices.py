@@ -25,8 +25,8 @@ MEANINGS = {
 
 
 def matrix_section(analysis: Analysis, grid: Grid) -> Section:
-    section = Section(grid.about.key, grid.about.title, grid.about.method, [])
-    for index, radius in enumerate(grid.about.radii):
+    section = Section(grid.description.key, grid.description.title, grid.description.method, [])
+    for index, radius in enumerate(grid.description.radii):
         name = f"{section.key}-{index}" if index else section.key
         metrics = [metric for metric in MEANINGS if len(analysis.values(grid, metric))]
         section.tables.extend(_table(analysis, grid, radius, m, f"{name}-{m}") for m in metrics)
@@ -36,7 +36,7 @@ def matrix_section(analysis: Analysis, grid: Grid) -> Section:
             source: (0.5 + fitted[source] / (2 * radius or 1)).clip(0, 1).transpose(1, 2, 0)
             for made_by in _sources(grid, radius)
             for source in analysis.members.get(made_by, [made_by])[:1]
-            if grid.about.kind == "universal" and source in fitted
+            if grid.description.kind == "universal" and source in fitted
         }
         if pictures:
             draw = partial(panels, pictures=pictures, cmap="gray", vmin=0, vmax=1)
@@ -59,8 +59,8 @@ def _table(analysis: Analysis, grid: Grid, radius: float, metric: str, name: str
     if metric == "error":
         clean = lookup(analysis, grid, "clean_error")
         rows = {"(clean)": [percent(clean[(target,)], images) for target in targets], **rows}
-    at = format_radius(radius, grid.about.norm)
-    caption = f"{grid.about.title} at {at}, {images} images: {MEANINGS[metric]}"
+    at = format_radius(radius, grid.description.norm)
+    caption = f"{grid.description.title} at {at}, {images} images: {MEANINGS[metric]}"
     if analysis.of_groups:
         caption += ", without a model's attack on itself"
     few = len(targets) <= MOST_WRITTEN
@@ -91,6 +91,6 @@ def _heat_map(analysis: Analysis, grid: Grid, radius: float, axes: Axes) -> None
     )
     axes.set_yticks(range(len(sources)), next(labels), fontsize="small")
     axes.set(xlabel="Target", ylabel="Source")
-    at = format_radius(radius, grid.about.norm)
+    at = format_radius(radius, grid.description.norm)
     shown = "Error (and fooled)" if written else "Error"
     axes.set_title(f"{shown} in %, at {at}", fontsize="medium")

@@ -41,9 +41,9 @@ def _sentences(analysis: Analysis) -> Iterator[str]:
             yield f"Gradient searches on {name} ran in {', and in '.join(model.precisions_used)}."
     for name, model in run.models.items():
         yield from _adaptive(name, model, run)
-    yield from (union.about.method for union in analysis.unions)
+    yield from (union.description.method for union in analysis.unions)
     yield "Every result was judged by the model itself, with any PyTorch module in fp32."
-    if titles := list(dict.fromkeys(curve.about.title for curve in analysis.all_attacks)):
+    if titles := list(dict.fromkeys(curve.description.title for curve in analysis.all_attacks)):
         yield f"The worst case is over {_listed(titles)}, for each image."
     yield "Accuracies have 95% Wilson intervals."
     if len(models) > 1:

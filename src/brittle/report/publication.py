@@ -57,8 +57,8 @@ CITED_DATA = {
 
 def references(analysis: Analysis) -> str:
     """BibTeX entries for the studies that have results, and for the data if it is a known set."""
-    ran = [r.about for r in analysis.attacks + analysis.grids if not r.about.is_own]
-    cited = [_cited(about) for about in ran]
+    ran = [r.description for r in analysis.attacks + analysis.grids if not r.description.is_own]
+    cited = [_cited(description) for description in ran]
     if any(model.draws or model.surrogate for model in analysis.manifest.models.values()):
         cited.append(CITED_OPTIONS["draws"])
     keys = " ".join([*cited, CITED_DATA.get(analysis.manifest.data.kind, "")]).split()
@@ -67,10 +67,13 @@ def references(analysis: Analysis) -> str:
     return "\n".join(by_key[key] for key in dict.fromkeys(keys))
 
 
-def _cited(about: Description) -> str:
-    if about.study == "strong" and about.norm in ("l1", "l0"):
+def _cited(description: Description) -> str:
+    if description.study == "strong" and description.norm in ("l1", "l0"):
         return f"{CITED['pgd']} {SPARSE_RS}"
-    keys = [CITED.get(about.study, ""), *(CITED_OPTIONS.get(key, "") for key in about.settings)]
+    keys = [
+        CITED.get(description.study, ""),
+        *(CITED_OPTIONS.get(key, "") for key in description.settings),
+    ]
     return " ".join(keys)
 
 
@@ -78,19 +81,23 @@ def results_table(analysis: Analysis) -> str:
     """A row for each model or group and a column for each attack, in a block for each radius."""
     view = analysis.by_group
     curves = [*view.attacks, *view.worst_cases]
-    titles = list(dict.fromkeys(curve.about.title for curve in curves))
-    threats = [(worst.about.norm, r) for worst in view.worst_cases for r in worst.radii if r]
+    titles = list(dict.fromkeys(curve.description.title for curve in curves))
+    threats = [(worst.description.norm, r) for worst in view.worst_cases for r in worst.radii if r]
     labels = [f"{NORMS[norm].title} radius {format_radius(r, norm)}" for norm, r in threats]
     clean = {"Clean": _column(view, view.clean, None)} if view.has_clean else {}
 
     means = {
-        grid.about.heading: _column(view, grid, None, "mean_accuracy") for grid in view.grids
-    } | {union.about.title: _column(view, union, None) for union in view.unions}
+        grid.description.heading: _column(view, grid, None, "mean_accuracy") for grid in view.grids
+    } | {union.description.title: _column(view, union, None) for union in view.unions}
     others = clean | means  # the same in each block
 
     body: list[str] = []
     for (norm, radius), label in zip(threats, labels, strict=True):
-        here = {c.about.title: _column(view, c, radius) for c in curves if c.about.norm == norm}
+        here = {
+            c.description.title: _column(view, c, radius)
+            for c in curves
+            if c.description.norm == norm
+        }
         if len(threats) > 1:
             if body:
                 body.append(r"\midrule")

@@ -56,11 +56,18 @@ def mistakes_section(analysis: Analysis) -> list[Section]:
 
 
 def _sections(analysis: Analysis) -> dict[str, Section]:
-    curves = sorted(analysis.curves, key=lambda curve: curve.about.study not in (WORST_CASE, UNION))
-    shown = [(curve.about, _section(analysis, curve)) for curve in curves]
-    shown += [(g.about, GRID_SECTIONS[g.about.kind](analysis, g)) for g in analysis.grids]
+    curves = sorted(
+        analysis.curves, key=lambda curve: curve.description.study not in (WORST_CASE, UNION)
+    )
+    shown = [(curve.description, _section(analysis, curve)) for curve in curves]
+    shown += [
+        (g.description, GRID_SECTIONS[g.description.kind](analysis, g)) for g in analysis.grids
+    ]
     every = [
-        *(warned(section, analysis) if about.attacked else section for about, section in shown),
+        *(
+            warned(section, analysis) if description.attacked else section
+            for description, section in shown
+        ),
         *(spectra_section(analysis, spectra) for spectra in analysis.spectra if spectra.models),
     ]
     return {section.key: section for section in every}
@@ -74,8 +81,10 @@ def warned(section: Section, analysis: Analysis) -> Section:
 
 
 def _section(analysis: Analysis, curve: Curve) -> Section:
-    key, kind = curve.about.key, curve.about.kind
-    section = Section(key, curve.heading, curve.about.method, [tables.accuracy(analysis, curve)])
+    key, kind = curve.description.key, curve.description.kind
+    section = Section(
+        key, curve.heading, curve.description.method, [tables.accuracy(analysis, curve)]
+    )
     if len(analysis.values(curve, "hit_rate")):
         section.tables.insert(0, tables.hit_rates(analysis, curve))
     if kind == "radius":
@@ -85,13 +94,13 @@ def _section(analysis: Analysis, curve: Curve) -> Section:
     if curve.distances:
         section.tables.append(tables.distances(analysis, curve))
         section.drawings[f"{key}-distances"] = partial(figures.whole_curve, analysis, curve)
-    if curve.about.counted:
+    if curve.description.counted:
         section.tables.append(tables.queries(analysis, curve))
         for metric in ("fooled_by_queries", "median_distance_by_queries"):
             if len(analysis.values(curve, metric)):
                 draw = partial(figures.against_queries, analysis, curve, metric)
                 section.drawings[f"{key}-{metric}"] = draw
-    if curve.about.study == WORST_CASE and not analysis.of_groups:
+    if curve.description.study == WORST_CASE and not analysis.of_groups:
         section.tables.append(tables.attack_counts(analysis, curve))
     if kind == "classwise":
         for index, radius in enumerate(curve.radii):

@@ -37,7 +37,7 @@ def lookup(analysis: Analysis, result: Result, metric: str, *keys: str) -> dict[
 
 
 def _radii(curve: Curve) -> list[str]:
-    return [format_radius(radius, curve.about.norm) for radius in curve.radii]
+    return [format_radius(radius, curve.description.norm) for radius in curve.radii]
 
 
 def accuracy(analysis: Analysis, curve: Curve) -> Table:
@@ -47,9 +47,9 @@ def accuracy(analysis: Analysis, curve: Curve) -> Table:
         images = len(scores.right)
         cells = [percent(found.get((model, radius)), images) for radius in curve.radii]
         rows[model] = [*cells, Cell(str(images))]
-    columns = _radii(curve) if curve.about.norm else [analysis.accuracy.capitalize()]
+    columns = _radii(curve) if curve.description.norm else [analysis.accuracy.capitalize()]
     caption = f"{curve.heading}: {analysis.accuracy} in %, with 95% intervals"
-    return Table(curve.about.key, caption, [*columns, "Images"], rows)
+    return Table(curve.description.key, caption, [*columns, "Images"], rows)
 
 
 def hit_rates(analysis: Analysis, curve: Curve) -> Table:
@@ -59,11 +59,11 @@ def hit_rates(analysis: Analysis, curve: Curve) -> Table:
         f"{curve.heading}: % that reached the target, of the images that are right when clean "
         "and of another class"
     )
-    return Table(f"{curve.about.key}-hits", caption, _radii(curve), rows)
+    return Table(f"{curve.description.key}-hits", caption, _radii(curve), rows)
 
 
 def distances(analysis: Analysis, curve: Curve) -> Table:
-    norm = curve.about.norm
+    norm = curve.description.norm
 
     def cell(row: Any) -> Cell:
         value, low, high = (format_distance(v, norm) for v in (row.value, row.low, row.high))
@@ -79,7 +79,9 @@ def distances(analysis: Analysis, curve: Curve) -> Table:
         f"{curve.heading}: least distance found. The median is over images right when clean; "
         "the mean counts clean errors as 0, and leaves out images with no example"
     )
-    return Table(f"{curve.about.key}-distances", caption, ["Median", "Mean", "No example"], rows)
+    return Table(
+        f"{curve.description.key}-distances", caption, ["Median", "Mean", "No example"], rows
+    )
 
 
 def attack_counts(analysis: Analysis, curve: Curve) -> Table:
@@ -90,9 +92,9 @@ def attack_counts(analysis: Analysis, curve: Curve) -> Table:
         if (key := (model, attack, radius)) not in broken:
             return BLANK
         ran = any(
-            other.covers(radius) and attack in other.about.attacks and model in other.models
+            other.covers(radius) and attack in other.description.attacks and model in other.models
             for other in analysis.all_attacks
-            if other.about.norm == curve.about.norm
+            if other.description.norm == curve.description.norm
         )
         only = f"{alone[key].value:.0f}" if alone[key].value else ""
         return Cell(f"{broken[key].value:.0f}{'' if ran else '*'}", only)
@@ -105,37 +107,37 @@ def attack_counts(analysis: Analysis, curve: Curve) -> Table:
     caption = f"{curve.heading}: images that each attack broke (and that no other did)"
     if any("*" in cell.value for cells in rows.values() for cell in cells):
         caption += ". * It didn't run at this radius, so only its examples from others count"
-    name = f"{curve.about.key}-attacks"
+    name = f"{curve.description.key}-attacks"
     return Table(name, caption, _radii(curve), rows, "Model · attack", "upright")
 
 
 def png_survival(analysis: Analysis, curve: Curve) -> Table:
     found = lookup(analysis, curve, "png_survival", "eps")
     radii, columns = curve.radii, _radii(curve)
-    if curve.about.kind == "distance":
+    if curve.description.kind == "distance":
         radii, columns = [0.0], ["Still fooling"]
     rows = {model: [percent(found.get((model, r))) for r in radii] for model in curve.models}
     caption = f"{curve.heading}: % of the exported examples that still succeed as 8-bit PNG"
-    return Table(f"{curve.about.key}-png", caption, columns, rows)
+    return Table(f"{curve.description.key}-png", caption, columns, rows)
 
 
 def queries(analysis: Analysis, curve: Curve) -> Table:
     mean, fooled = (lookup(analysis, curve, metric, "eps") for metric in ("mean_queries", "fooled"))
     columns = ["Mean queries"]
     rows = {model: [number(mean.get((model, 0.0)), 0)] for model in curve.models}
-    if curve.about.kind != "distance":
+    if curve.description.kind != "distance":
         columns = [f"{title} at {r}" for r in _radii(curve) for title in ("% fooled", *columns)]
         rows = {model: [] for model in curve.models}
         for key in product(curve.models, curve.radii):
             rows[key[0]] += [percent(fooled.get(key)), number(mean.get(key), 0)]
     caption = f"{curve.heading}: the queries that a successful search made"
-    if curve.about.counted == "probes":
+    if curve.description.counted == "probes":
         caption += ", counted as its authors do, without the label tests"
-    return Table(f"{curve.about.key}-queries", caption, columns, rows)
+    return Table(f"{curve.description.key}-queries", caption, columns, rows)
 
 
 def by_class(analysis: Analysis, curve: Curve, radius: float, name: str) -> Iterator[Table]:
-    models, at = list(curve.models), f"at {format_radius(radius, curve.about.norm)}"
+    models, at = list(curve.models), f"at {format_radius(radius, curve.description.norm)}"
     found = lookup(analysis, curve, "class_accuracy", "condition", "eps")
     values = analysis.values(curve, "class_accuracy")
     means = values[values.eps == radius].groupby("condition").value.mean()
@@ -175,7 +177,7 @@ def by_condition(
     images = max(len(grid.images(model)) for model in models)
     rows = {c: [percent(found.get((model, c)), images) for model in models] for c in conditions}
     measured = metric.replace("_", " ").replace("accuracy", analysis.accuracy)
-    caption = f"{grid.about.title}, {images} images: {measured} in %"
+    caption = f"{grid.description.title}, {images} images: {measured} in %"
     return Table(name, caption, models, rows, corner, _upright_unless_long(rows))
 
 

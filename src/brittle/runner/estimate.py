@@ -68,13 +68,13 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
         skipped: Skipped = defaultdict(set)
         for name, studies in _by_model_and_study(left).items():
             reader, size = context.reader, context.models[name].entry.batch_size
-            runner = set_up(cache.get(name), reader.space.shape, device, size)
-            loaded = perf_counter()
+            loaded = set_up(cache.get(name), reader.space.shape, device, size)
+            ready = perf_counter()
             for scheduled in studies.values():
                 display.status(f"Timing {scheduled[0].task.cost.title}")
-                work.append(_work(scheduled, context, runner, skipped))
-            sampling += perf_counter() - loaded
-            del runner  # before the next model loads
+                work.append(_work(scheduled, context, loaded, skipped))
+            sampling += perf_counter() - ready
+            del loaded  # before the next model loads
         display.status("Timing the report")
         write_report(analyse(store), store)
     # The analysis's own notes would be of the sample, not of the run.
@@ -87,19 +87,19 @@ def _by_model_and_study(left: Sequence[Scheduled]) -> dict[str, dict[object, lis
     grouped: dict[str, dict[object, list[Scheduled]]] = defaultdict(lambda: defaultdict(list))
     for each in left:
         task = each.task
-        grouped[task.model][task.about.key, task.cost.title, *task.epsilons].append(each)
+        grouped[task.model][task.description.key, task.cost.title, *task.epsilons].append(each)
     return grouped
 
 
 def _work(
-    scheduled: Sequence[Scheduled], context: RunContext, runner: LoadedModel, skipped: Skipped
+    scheduled: Sequence[Scheduled], context: RunContext, loaded: LoadedModel, skipped: Skipped
 ) -> Work:
     measurement, first = scheduled[0]
     tasks, phase = [task for _, task in scheduled], first.phase
     count = sum(task.cost.total for task in tasks)
     counted = Work(first.cost.title, count, first.cost.unit, count * _counted(context, first))
     if phase is Phase.PRECISION:  # later searches use the precision that it chooses
-        seconds = _time(measurement, first, context, runner).seconds
+        seconds = _time(measurement, first, context, loaded).seconds
         return counted._replace(seconds=seconds, timed=count)
     if phase is Phase.TRANSFER or counted.unit != "images":  # a fixed number of passes
         return counted
@@ -111,7 +111,7 @@ def _work(
     elif phase is Phase.SHARED:
         unready.update(*(skipped[model, phase] for model in context.models))
     ready = [replace(task, items=[i for i in task.items if i not in unready]) for task in tasks]
-    work, sampled = _sample(counted, measurement, ready, context, runner)
+    work, sampled = _sample(counted, measurement, ready, context, loaded)
     skipped[first.model, phase] |= {item for task in tasks for item in task.items} - sampled
     return work
 
@@ -121,17 +121,17 @@ def _sample(
     measurement: Measurement,
     tasks: Sequence[Task],
     context: RunContext,
-    runner: LoadedModel,
+    loaded: LoadedModel,
 ) -> tuple[Work, set[Item]]:
     """Run ever larger parts of the tasks, and return the estimate with the images that ran."""
     work, each = counted._replace(rough=True), _counted(context, tasks[0])
-    least = LEAST_ADAPTIVE if measurement.about.adaptive else LEAST
+    least = LEAST_ADAPTIVE if measurement.description.adaptive else LEAST
     sampled: set[Item] = set()
     sizes: list[int] = []
     times: list[float] = []
     waits: list[float] = []
     for task in _doubling(tasks, max(FIRST_IMAGES, int(_budget(counted, least) / 4 / each))):
-        seconds, unfinished, alone = _time(measurement, task, context, runner)
+        seconds, unfinished, alone = _time(measurement, task, context, loaded)
         sampled.update(task.items)
         sizes.append(len(task.items))
         times.append(seconds + unfinished * each)
@@ -164,19 +164,19 @@ def _counted(context: RunContext, task: Task) -> float:
     return task.cost.passes * context.models[task.model].seconds_a_pass
 
 
-def _time(measurement: Measurement, task: Task, context: RunContext, runner: LoadedModel) -> Timing:
-    return retry_until_it_fits(partial(_time_once, measurement, task, context, runner), runner)
+def _time(measurement: Measurement, task: Task, context: RunContext, loaded: LoadedModel) -> Timing:
+    return retry_until_it_fits(partial(_time_once, measurement, task, context, loaded), loaded)
 
 
 def _time_once(
-    measurement: Measurement, task: Task, context: RunContext, runner: LoadedModel
+    measurement: Measurement, task: Task, context: RunContext, loaded: LoadedModel
 ) -> Timing:
     started, unfinished, alone_from = perf_counter(), len(task.items), inf
     limit = inf if task.phase is Phase.CLEAN else CUT_OFF  # every other study needs clean records
     task = measurement.load(context, task)
     with (
-        with_pixels(task, context.reader, runner) as task,
-        closing(measurement.save(context, task, task.run(runner, task))) as progress,
+        with_pixels(task, context.reader, loaded) as task,
+        closing(measurement.save(context, task, task.run(loaded, task))) as progress,
     ):
         for finished in progress:
             unfinished -= finished

@@ -15,28 +15,28 @@ from brittle.studies.task import LoadedModel, Task
 
 
 def run_locally(schedule: Schedule, cache: ModelCache, device: torch.device) -> None:
-    context, work, runner = schedule.context, schedule.remaining(), None
+    context, work, loaded = schedule.context, schedule.remaining(), None
     while work:
         scheduled = work.pop(0)
         model, reader = scheduled.task.model, context.reader
-        if runner is None or runner.module.name != model:
-            runner = None  # before the next model loads
+        if loaded is None or loaded.module.name != model:
+            loaded = None  # before the next model loads
             size = context.models[model].entry.batch_size
-            runner = set_up(cache.get(model), reader.space.shape, device, size)
-        finished = fits(partial(_run, schedule, scheduled, runner), runner)
-        schedule.note(model, runner.tuning, runner.batch_size)
+            loaded = set_up(cache.get(model), reader.space.shape, device, size)
+        finished = fits(partial(_run, schedule, scheduled, loaded), loaded)
+        schedule.note(model, loaded.tuning, loaded.batch_size)
         if not finished:
-            schedule.display.status(f"Out of memory: going on with batches of {runner.batch_size}")
+            schedule.display.status(f"Out of memory: going on with batches of {loaded.batch_size}")
             work = schedule.remaining()  # without the images that were saved
 
 
-def _run(schedule: Schedule, scheduled: Scheduled, runner: LoadedModel) -> None:
-    with with_pixels(schedule.load(*scheduled), schedule.context.reader, runner) as task:
-        schedule.save(scheduled.measurement, task, task.run(runner, task))
+def _run(schedule: Schedule, scheduled: Scheduled, loaded: LoadedModel) -> None:
+    with with_pixels(schedule.load(*scheduled), schedule.context.reader, loaded) as task:
+        schedule.save(scheduled.measurement, task, task.run(loaded, task))
 
 
 @contextmanager
-def with_pixels(task: Task, reader: PixelReader, runner: LoadedModel) -> Iterator[Task]:
+def with_pixels(task: Task, reader: PixelReader, loaded: LoadedModel) -> Iterator[Task]:
     """Let the task read its images, in the background unless the model needs the CPU itself."""
-    with closing(ReadAhead(reader, task.items, 2 * runner.batch_size)) as ahead:
-        yield replace(task, read=reader if runner.device.type == "cpu" else ahead)
+    with closing(ReadAhead(reader, task.items, 2 * loaded.batch_size)) as ahead:
+        yield replace(task, read=reader if loaded.device.type == "cpu" else ahead)

@@ -31,7 +31,7 @@ def set_up(
     try:
         classifier.to(device)
         probe = probe_pixels(shape, device)
-        runner = Model(
+        loaded = Model(
             classifier,
             probe,
             size,
@@ -41,29 +41,29 @@ def set_up(
             may_copy=not (checkpoint.draws or checkpoint.surrogate),
         )
         if not batch_size and device.type == "cuda":
-            _fit_batch(runner)
+            _fit_batch(loaded)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         raise BrittleError(
             f"{classifier.name} doesn't fit on {device}. Free it, or use another."
         ) from error
-    return runner
+    return loaded
 
 
-def _fit_batch(runner: LoadedModel) -> None:
+def _fit_batch(loaded: LoadedModel) -> None:
     """Lower the batch size to what the GPU can hold of this model's activations."""
-    before = torch.cuda.memory_allocated(runner.device)
+    before = torch.cuda.memory_allocated(loaded.device)
     with torch.enable_grad():
-        logits = runner.logits(runner.probe.clone().requires_grad_())
-    an_image = (torch.cuda.memory_allocated(runner.device) - before) / len(logits)
+        logits = loaded.logits(loaded.probe.clone().requires_grad_())
+    an_image = (torch.cuda.memory_allocated(loaded.device) - before) / len(logits)
     torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(runner.device)
-    while runner.batch_size > 1 and runner.batch_size * an_image > USABLE * free:
-        runner.batch_size //= 2
+    free, _ = torch.cuda.mem_get_info(loaded.device)
+    while loaded.batch_size > 1 and loaded.batch_size * an_image > USABLE * free:
+        loaded.batch_size //= 2
 
 
-def fits(work: Callable[[], object], runner: LoadedModel) -> bool:
+def fits(work: Callable[[], object], loaded: LoadedModel) -> bool:
     """Do the work. If memory runs out, halve the batch, so that the caller can try again."""
     try:
         work()
@@ -71,18 +71,18 @@ def fits(work: Callable[[], object], runner: LoadedModel) -> bool:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    if runner.batch_size == 1:
+    if loaded.batch_size == 1:
         raise BrittleError(
-            f"{runner.module.name} runs out of memory even on one image at a time. Free the "
+            f"{loaded.module.name} runs out of memory even on one image at a time. Free the "
             "device, or use another, and run the same command: it goes on from what was saved."
         )
-    runner.halve_batch()  # out here, where the traceback no longer holds the tensors
+    loaded.halve_batch()  # out here, where the traceback no longer holds the tensors
     return False
 
 
-def retry_until_it_fits(work: Callable[[], T], runner: LoadedModel) -> T:
+def retry_until_it_fits(work: Callable[[], T], loaded: LoadedModel) -> T:
     """Do work that can be repeated, halving the batch until it fits in memory."""
     results: list[T] = []
-    while not fits(lambda: results.append(work()), runner):
+    while not fits(lambda: results.append(work()), loaded):
         pass
     return results[0]

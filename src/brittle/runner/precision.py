@@ -42,7 +42,7 @@ def precision_trial(
     radii: dict[BasicPGD, list[float]] = {}
     for measurement in measurements:
         for eps in filter(None, measurement.half_precision_epsilons):
-            attack = BasicPGD.read({"norm": measurement.about.norm, "steps": TRIAL_STEPS})
+            attack = BasicPGD.read({"norm": measurement.description.norm, "steps": TRIAL_STEPS})
             radii[attack] = sorted({*radii.get(attack, ()), eps})
     entry = context.models[model].entry
     if settings.protocol == "paper" or entry.draws or entry.surrogate:  # fp32 throughout
@@ -63,7 +63,7 @@ def precision_trial(
         return None
     trial = Trial(radii, passes, None if precision == "auto" else precision, compiled)
     measurement = PrecisionTrial(
-        about=measurements[0].about,
+        description=measurements[0].description,
         run=partial(run_trial, trial),
         passes=cost if context.on_gpus and precision == "auto" else 1,
         phase=Phase.PRECISION,

@@ -34,31 +34,31 @@ class Trial:
     compiled: bool | None  # likewise
 
 
-def run_trial(trial: Trial, runner: LoadedModel, task: Task) -> Iterator[SearchPrecision]:
+def run_trial(trial: Trial, loaded: LoadedModel, task: Task) -> Iterator[SearchPrecision]:
     chosen = SearchPrecision()
     if trial.precision is None:
-        chosen = _fastest_that_is_as_strong(trial, runner, task)
-    elif trial.precision != "fp32" and _can_run(runner, trial.precision):
+        chosen = _fastest_that_is_as_strong(trial, loaded, task)
+    elif trial.precision != "fp32" and _can_run(loaded, trial.precision):
         everywhere = {attack.norm: 0.0 for attack in trial.radii}
         chosen = SearchPrecision(precision=trial.precision, least_radius=everywhere)
     if (wanted := trial.compiled) is None:
-        wanted = trial.passes * _seconds_a_pass(runner, chosen.precision) > COMPILE_FROM
-    chosen.compiled = wanted and _can_run(runner, chosen.precision, compiled=True)
+        wanted = trial.passes * _seconds_a_pass(loaded, chosen.precision) > COMPILE_FROM
+    chosen.compiled = wanted and _can_run(loaded, chosen.precision, compiled=True)
     yield chosen
 
 
-def _can_run(runner: LoadedModel, precision: Precision, compiled: bool = False) -> bool:
-    return runner.network(Copy(True, precision, compiled)) is not None
+def _can_run(loaded: LoadedModel, precision: Precision, compiled: bool = False) -> bool:
+    return loaded.network(Copy(True, precision, compiled)) is not None
 
 
-def _fastest_that_is_as_strong(trial: Trial, runner: LoadedModel, task: Task) -> SearchPrecision:
+def _fastest_that_is_as_strong(trial: Trial, loaded: LoadedModel, task: Task) -> SearchPrecision:
     """Choose fp16 or bf16, whichever is accurate at more radii."""
-    strength = cache(partial(_margin_taken, runner, task))
+    strength = cache(partial(_margin_taken, loaded, task))
     best, most = SearchPrecision(), 0
     for precision in HALVES:
         if most == sum(map(len, trial.radii.values())):
             break
-        if not (is_faster(runner, precision) and _can_run(runner, precision)):
+        if not (is_faster(loaded, precision) and _can_run(loaded, precision)):
             continue
         served = []
         for attack, radii in trial.radii.items():
@@ -76,7 +76,7 @@ def _fastest_that_is_as_strong(trial: Trial, runner: LoadedModel, task: Task) ->
 
 
 def _margin_taken(
-    runner: LoadedModel, task: Task, precision: Precision, attack: BasicPGD, eps: float
+    loaded: LoadedModel, task: Task, precision: Precision, attack: BasicPGD, eps: float
 ) -> float:
     """Measure how far the attack lowers the margins, which takes fewer images than accuracy."""
 
@@ -85,35 +85,35 @@ def _margin_taken(
         return result
 
     tried = SearchPrecision(precision=precision, least_radius={attack.norm: 0})
-    options = task.options(runner, tuned=True)._replace(precision=tried, in_8_bits=False)
+    options = task.options(loaded, tuned=True)._replace(precision=tried, in_8_bits=False)
     plans = ((task.image(sample), plan()) for sample in task.samples)
-    attacked = [result for _, result in chain.from_iterable(run(runner, plans, options))]
+    attacked = [result for _, result in chain.from_iterable(run(loaded, plans, options))]
     if any(result.failed or result.queries > attack.steps for result in attacked):
         return torch.nan  # a search met NaN, or had to run again on the model itself
     before = [
         result.margin
-        for samples, clean in task.batches(runner)
-        for result in answers(runner, task.batch(samples, clean), clean, MISCLASSIFICATION)
+        for samples, clean in task.batches(loaded)
+        for result in answers(loaded, task.batch(samples, clean), clean, MISCLASSIFICATION)
     ]
     return sum(before) - sum(result.margin for result in attacked)
 
 
-def is_faster(runner: LoadedModel, precision: Precision) -> bool:
+def is_faster(loaded: LoadedModel, precision: Precision) -> bool:
     """Go by the hardware and the model's size. A model's own timing would vary from run to run."""
-    if runner.device.type == "cuda":
-        return torch.cuda.get_device_capability(runner.device) >= TENSOR_CORES[precision]
+    if loaded.device.type == "cuda":
+        return torch.cuda.get_device_capability(loaded.device) >= TENSOR_CORES[precision]
     # An older torch doesn't say, and then stays in fp32.
     capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     in_hardware = any(capabilities.get(name) for name in CPU_INSTRUCTIONS[precision])
-    size = sum(parameter.numel() for parameter in runner.module.parameters())
-    return runner.device.type == "cpu" and in_hardware and size >= LARGE_MODEL
+    size = sum(parameter.numel() for parameter in loaded.module.parameters())
+    return loaded.device.type == "cpu" and in_hardware and size >= LARGE_MODEL
 
 
-def _seconds_a_pass(runner: LoadedModel, precision: Precision) -> float:
+def _seconds_a_pass(loaded: LoadedModel, precision: Precision) -> float:
     """The time of one image's pass in a full batch."""
-    pixels = runner.probe[torch.arange(runner.batch_size) % len(runner.probe)].requires_grad_()
+    pixels = loaded.probe[torch.arange(loaded.batch_size) % len(loaded.probe)].requires_grad_()
     for _ in range(2):  # the first one loads kernels
         started = time.perf_counter()
         with torch.enable_grad():
-            differentiate(runner.logits(pixels, Copy(True, precision)).sum(1), pixels).sum().item()
+            differentiate(loaded.logits(pixels, Copy(True, precision)).sum(1), pixels).sum().item()
     return (time.perf_counter() - started) / (2 * len(pixels))

@@ -32,7 +32,7 @@ class Worker:
     def __init__(self, on_gpu: bool, threads: int) -> None:
         torch.set_num_threads(threads)
         self.device = choose_device("cuda" if on_gpu else "cpu")
-        self.runner: LoadedModel | None = None
+        self.loaded: LoadedModel | None = None
 
     def describe(self) -> tuple[str, str]:
         return version("brittle"), describe_device(self.device)
@@ -50,16 +50,16 @@ class Worker:
             return error  # if it were raised, Ray would put a traceback in its message
 
     def _load(self, model: SentModel) -> None:
-        self.runner = None  # before the next model loads
-        loaded = _unpickle(model.pickled)
-        self.runner = set_up(loaded, model.shape, self.device, model.batch_size)
+        self.loaded = None  # before the next model loads
+        classifier = _unpickle(model.pickled)
+        self.loaded = set_up(classifier, model.shape, self.device, model.batch_size)
 
     def _run(self, task: Any, pixels: dict[Item, Any]) -> TaskResult:
-        runner = self.runner
-        assert runner is not None, "The driver sends a model with a worker's first task."
+        loaded = self.loaded
+        assert loaded is not None, "The driver sends a model with a worker's first task."
         task = replace(task, read=lambda items: [torch.tensor(pixels[item]) for item in items])
-        outputs = retry_until_it_fits(lambda: [*filter(None, task.run(runner, task))], runner)
-        return TaskResult(outputs, runner.tuning, runner.batch_size)
+        outputs = retry_until_it_fits(lambda: [*filter(None, task.run(loaded, task))], loaded)
+        return TaskResult(outputs, loaded.tuning, loaded.batch_size)
 
 
 def _unpickle(content: bytes) -> Any:

@@ -18,8 +18,8 @@ class ClasswiseStudy(AttackStudy):
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
         (pgd,) = super().measurements(config)
-        pgd.about.kind, pgd.about.title = "classwise", "PGD by class"
-        pgd.about.method = self.summary
+        pgd.description.kind, pgd.description.title = "classwise", "PGD by class"
+        pgd.description.method = self.summary
         return [pgd]
 
     def check_source(self, source: Source, settings: Settings) -> None:

@@ -68,7 +68,7 @@ class RunContext:
             yield from (row for row in rows if row["image"] in wanted)
 
     def pending(
-        self, about: Description, model: str, source: str = "", skip: int = 0, held: int = 0
+        self, description: Description, model: str, source: str = "", skip: int = 0, held: int = 0
     ) -> Iterator[tuple[Sequence[Item], Sequence[float]]]:
         """The images of each task that is left, and the radii at which they have no record.
 
@@ -77,14 +77,14 @@ class RunContext:
         lacking: dict[tuple[float, ...], list[Item]] = {}
         for shard, items in groupby(self.items[skip:], self.shard):
             done: dict[str, set[float]] = {}
-            table = self.store.shard(model, about.key, shard, source)
+            table = self.store.shard(model, description.key, shard, source)
             for row in table.select(["image", "eps", "effort"]).to_pylist():
-                if row["effort"] == about.effort:
+                if row["effort"] == description.effort:
                     done.setdefault(row["image"], set()).add(row["eps"])
             for item in items:
                 if item.id not in done:
-                    lacking.setdefault(about.radii, []).append(item)
-                elif missing := set(about.epsilons) - done[item.id]:
+                    lacking.setdefault(description.radii, []).append(item)
+                elif missing := set(description.epsilons) - done[item.id]:
                     lacking.setdefault(tuple(sorted(missing)), []).append(item)
         for epsilons, alike in lacking.items():
             yield from ((part, epsilons) for part in self.split(alike, held))

@@ -77,7 +77,7 @@ class CorruptionsStudy(Study):
             method = "ImageNet-C's recipes, applied to this run's images, and saved as JPEG."
             if "frost" in names and not frost:
                 method += " Frost is a generated texture, where ImageNet-C uses photographs."
-        about = Description(
+        description = Description(
             study="corruptions",
             kind="corruptions",
             title=title,
@@ -87,8 +87,8 @@ class CorruptionsStudy(Study):
         )
         if folders:
             paths = {condition: folders[condition] for condition in present}
-            return [Released(about=about, passes=len(paths), paths=paths)]
-        return [Generated(**vars(under_conditions(about, conditions)), conditions=conditions)]
+            return [Released(description=description, passes=len(paths), paths=paths)]
+        return [Generated(**vars(under_conditions(description, conditions)), conditions=conditions)]
 
 
 @dataclass(kw_only=True)
@@ -105,7 +105,7 @@ class Generated(Measurement):
             yield from super().tasks(context)
             return
         pending = {
-            model: {item for items, _ in context.pending(self.about, model) for item in items}
+            model: {item for items, _ in context.pending(self.description, model) for item in items}
             for model in models
         }
         wanted = (item for item in context.items if any(item in its for its in pending.values()))
@@ -146,7 +146,7 @@ class Released(ShapedConditions):
     def tasks(self, context: RunContext) -> Iterator[Task]:
         held = 4 * len(self.conditions) * context.settings.distributed
         for model in context.models:
-            for items, _ in context.pending(self.about, model, held=held):
+            for items, _ in context.pending(self.description, model, held=held):
                 yield self.task(model, items)
 
     def load(self, context: RunContext, task: Task) -> Task:

@@ -29,8 +29,10 @@ class FourierStudy(Study):
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
         options = FourierOptions.read(config.options, "fourier.")
-        about = Description(study="fourier", kind="fourier", title="Fourier sensitivity", method="")
-        return [Waves(about=about, passes=options.grid**2 / 2, options=options)]
+        description = Description(
+            study="fourier", kind="fourier", title="Fourier sensitivity", method=""
+        )
+        return [Waves(description=description, passes=options.grid**2 / 2, options=options)]
 
 
 @dataclass(kw_only=True)
@@ -49,11 +51,11 @@ class Waves(ShapedConditions):
             for across in acrosses
             if (down, across) >= (0, 0)  # the other half are the same frequencies
         }
-        self.about.method = (
+        self.description.method = (
             f"Each cell adds one wave, of L2 norm {strength:.3g} a channel, to every image. "
             "Low frequencies are in the middle, and bright cells are those that hurt the model."
         )
-        self.about.settings |= {**options.model_dump(), "strength": strength}
+        self.description.settings |= {**options.model_dump(), "strength": strength}
         self.use(conditions)
 
 

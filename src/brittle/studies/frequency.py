@@ -53,7 +53,7 @@ class FrequencyStudy(Study):
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
         options = FrequencyOptions.read(config.options, "frequency.")
-        about = Description(
+        description = Description(
             study="frequency",
             kind="frequency",
             title="Frequency filters",
@@ -61,7 +61,7 @@ class FrequencyStudy(Study):
             "A model that stays accurate under narrow low-passes leans on low frequencies.",
         )
         passes = len(options.filters) * len(options.bandwidths or SHARES["low_pass"])
-        filters = Filters(about=about, passes=passes, options=options)
+        filters = Filters(description=description, passes=passes, options=options)
         return [filters, _spectrum(options)] if options.spectrum_steps else [filters]
 
 
@@ -75,7 +75,7 @@ class Filters(ShapedConditions):
             usual = (2 * round(share * side / 2 + 1e-9) for share in SHARES[kind])
             for width in sorted(self.options.bandwidths or usual):
                 conditions[f"{kind}/{width}"] = _filter(kind, width)
-        self.about.settings["filters"] = list(conditions)
+        self.description.settings["filters"] = list(conditions)
         self.use(conditions)
 
 
@@ -86,7 +86,7 @@ def _filter(kind: str, bandwidth: int) -> Distortion:
 def _spectrum(options: FrequencyOptions) -> Measurement:
     radius, steps = parse_radii(options.spectrum_eps, "linf")[-1], options.spectrum_steps
     attack = BasicPGD.read({"steps": steps})
-    about = Description(
+    description = Description(
         study="frequency",
         norm="linf",
         kind="spectrum",
@@ -96,7 +96,7 @@ def _spectrum(options: FrequencyOptions) -> Measurement:
         settings={"spectrum_eps": radius, "spectrum_steps": steps},
     )
     return Spectrum(
-        about=about,
+        description=description,
         run=partial(_measure_spectra, attack, radius),
         passes=attack.passes(),
         needs=Access.GRADIENTS,
@@ -111,7 +111,7 @@ class Spectrum(Measurement):
 
 
 def _measure_spectra(
-    attack: BasicPGD, eps: float, runner: LoadedModel, task: Task
+    attack: BasicPGD, eps: float, loaded: LoadedModel, task: Task
 ) -> Iterator[list[ImageResult]]:
     def plan(_: Sample) -> Plan[Results]:
         (result,) = yield [Search(attack, eps, stop_early=False)]
@@ -125,4 +125,4 @@ def _measure_spectra(
             made.spectrum = coarse_spectrum(change[None].numpy()).flatten().tolist()
         return ImageResult([made])
 
-    return run_plans(runner, replace(task, export=None), True, plan, record)
+    return run_plans(loaded, replace(task, export=None), True, plan, record)

@@ -37,7 +37,7 @@ class Measurement:
     The runner calls the methods in the order that they stand here. A study overrides what it needs.
     """
 
-    about: Description
+    description: Description
     run: Run
     passes: float  # an estimate of one image's cost in forward passes
     needs: Access = Access.LABELS
@@ -53,19 +53,19 @@ class Measurement:
 
     def check_models(self, context: RunContext) -> None:
         """Refuse models that don't suit the measurement, once they have been tried."""
-        if self.about.target:
-            check_target(self.about.target, context)
+        if self.description.target:
+            check_target(self.description.target, context)
         for name, model in context.models.items():
-            if model.entry.draws and self.about.kind == "distance":
+            if model.entry.draws and self.description.kind == "distance":
                 raise BrittleError(
                     f"{name} is random, so no distance is the least that fools it. In place of "
-                    f"{self.about.study}, run pgd, apgd or strong at some radii."
+                    f"{self.description.study}, run pgd, apgd or strong at some radii."
                 )
 
     def entry(self, context: RunContext) -> MeasurementEntry:
         """Describe the measurement for run.json."""
         counts = dict.fromkeys(self.models(context), len(context.items))
-        return MeasurementEntry(**dict(self.about), images=counts)
+        return MeasurementEntry(**dict(self.description), images=counts)
 
     def make_room(self, context: RunContext) -> None:
         """Move or delete stored results that conflict with this command, once it is accepted."""
@@ -77,21 +77,23 @@ class Measurement:
             name = unable[0]
             access = context.models[name].entry.access
             raise BrittleError(
-                f"The study {self.about.study} needs {self.needs.name.lower()}, and {name} gives "
-                f"only {access}. The attacks that it can meet are {SUITED[access]}: choose among "
-                "them with --study, or give it a 'surrogate'."
+                f"The study {self.description.study} needs {self.needs.name.lower()}, and {name} "
+                f"gives only {access}. The attacks that can run on it are {SUITED[access]}. "
+                "Choose among them with --study, or give it a 'surrogate'."
             )
         return able
 
     def tasks(self, context: RunContext) -> Iterator[Task]:
         """Yield a task for each group of images that a model has no records of."""
         for model in self.models(context):
-            for items, epsilons in context.pending(self.about, model):
+            for items, epsilons in context.pending(self.description, model):
                 yield self.task(model, items, epsilons=epsilons)
 
     def task(self, model: str, items: Sequence[Item], **changes: Any) -> Task:
-        cost = Cost(f"{self.about.title} on {model}", len(items), self.passes)
-        usual = Task(model, self.about, self.run, items, cost, self.phase, self.about.radii)
+        cost = Cost(f"{self.description.title} on {model}", len(items), self.passes)
+        usual = Task(
+            model, self.description, self.run, items, cost, self.phase, self.description.radii
+        )
         return replace(usual, **changes)
 
     def load(self, context: RunContext, task: Task) -> Task:
@@ -105,7 +107,7 @@ class Measurement:
             export=settings.export,
             keep_examples=bool(settings.out),
         )
-        return aimed(task, self.about.target, context) if self.about.target else task
+        return aimed(task, self.description.target, context) if self.description.target else task
 
     def save(self, context: RunContext, task: Task, outputs: Iterable[Any]) -> Progress:
         """Store what the task yields as it comes. By default that is lists of `ImageResult`."""
@@ -118,7 +120,7 @@ class Measurement:
             records = sorted(unsaved, key=lambda record: shard_of[record.image])
             unsaved.clear()  # first, so that an interrupt can't have them written twice
             for shard, its in groupby(records, lambda record: shard_of[record.image]):
-                store.append(task.model, self.about.key, shard, list(its), task.source)
+                store.append(task.model, self.description.key, shard, list(its), task.source)
 
         try:
             for results in outputs:
@@ -140,10 +142,10 @@ class Measurement:
         return images * self.passes
 
 
-def under_conditions(about: Description, conditions: Mapping[str, Distortion]) -> Measurement:
+def under_conditions(description: Description, conditions: Mapping[str, Distortion]) -> Measurement:
     """The measurement that classifies each image under each condition."""
     run = partial(evaluate, partial(distort, conditions))
-    return Measurement(about=about, run=run, passes=len(conditions))
+    return Measurement(description=description, run=run, passes=len(conditions))
 
 
 @dataclass(kw_only=True)
@@ -153,7 +155,7 @@ class ShapedConditions(Measurement):
     run: Run = field(init=False)
 
     def use(self, conditions: Mapping[str, Distortion]) -> None:
-        ready = under_conditions(self.about, conditions)
+        ready = under_conditions(self.description, conditions)
         self.run, self.passes = ready.run, ready.passes
 
 
@@ -172,8 +174,10 @@ class CrossModel(Measurement):
         """The tasks that show one source's perturbations to each model that hasn't met them."""
         tasks, run = [], partial(evaluate, self.apply)
         for model in context.models:
-            for items, epsilons in context.pending(self.about, model, source, skip, held):
-                cost = Cost(f"{self.about.title} on {model}", len(items), len(epsilons))
-                task = Task(model, self.about, run, items, cost, Phase.TRANSFER, epsilons, source)
+            for items, epsilons in context.pending(self.description, model, source, skip, held):
+                cost = Cost(f"{self.description.title} on {model}", len(items), len(epsilons))
+                task = Task(
+                    model, self.description, run, items, cost, Phase.TRANSFER, epsilons, source
+                )
                 tasks.append(task)
         return tasks

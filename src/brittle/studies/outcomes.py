@@ -38,10 +38,10 @@ def add_files(
     if result.pixels is None or not (task.export or task.keep_examples) or not record.succeeded:
         return record
     if task.export:
-        about, content = task.about, io.BytesIO()
-        file = f"adversarial/{about.key}/{file_stem(task.model)}/{file_stem(image.id)}"
+        description, content = task.description, io.BytesIO()
+        file = f"adversarial/{description.key}/{file_stem(task.model)}/{file_stem(image.id)}"
         if record.eps is not None:
-            file += f"-{about.epsilons.index(record.eps)}"
+            file += f"-{description.epsilons.index(record.eps)}"
         if result.levels is None:
             file += ".npy"
             np.save(content, result.pixels.cpu().numpy())
@@ -58,7 +58,7 @@ def add_files(
 
 
 def to_record(task: Task, sample: Sample, radius: float, result: Result) -> Record:
-    about, prediction = task.about, result.prediction
+    description, prediction = task.description, result.prediction
     if prediction is None and result.status in (Status.OK, Status.NOT_FOUND):
         prediction = sample.clean_prediction
     correct = None if prediction is None else prediction == sample.label
@@ -66,10 +66,10 @@ def to_record(task: Task, sample: Sample, radius: float, result: Result) -> Reco
     answers: Sequence[int | None] = result.drawn or [prediction]
     aimed = sample.target is not None and needs_attack(sample) and prediction is not None
     record = Record(
-        study=about.study,
+        study=description.study,
         model=task.model,
         source=task.source,
-        norm=about.norm,
+        norm=description.norm,
         eps=radius if math.isfinite(radius) else None,
         image=sample.item.id,
         label=sample.label,
@@ -79,16 +79,16 @@ def to_record(task: Task, sample: Sample, radius: float, result: Result) -> Reco
         queries=result.queries,
         probes=result.probes,
         status=result.status,
-        attack=(result.attack or about.study) if was_right and correct is False else "",
+        attack=(result.attack or description.study) if was_right and correct is False else "",
         zero_gradient=result.zero_gradient,
         target=sample.target,
         hit=answers.count(sample.target) / len(answers) if aimed else None,
         parameters=result.parameters,
         expected_accuracy=answers.count(sample.label) / len(answers) if result.drawn else None,
         selection_score=result.selection_score,
-        effort=about.effort,
+        effort=description.effort,
     )
-    if not (about.counted and math.isinf(radius) and result.trace):
+    if not (description.counted and math.isinf(radius) and result.trace):
         return record
     marks = [mark for mark in TRACE_MARKS if mark < result.queries]
     distances = result.trace[: len(marks) + 1]

@@ -32,13 +32,13 @@ Perturb = Callable[[Task, Sequence[Sample], Tensor], Iterator[Perturbed]]  # giv
 Distortion = Callable[[Sequence[Item], Tensor, Tensor], Tensor]  # given pixels and seeds
 
 
-def evaluate(perturb: Perturb, runner: LoadedModel, task: Task) -> Iterator[list[ImageResult]]:
+def evaluate(perturb: Perturb, loaded: LoadedModel, task: Task) -> Iterator[list[ImageResult]]:
     """Make a record of each version of each image that `perturb` yields."""
-    for samples, clean in task.batches(runner):
+    for samples, clean in task.batches(loaded):
         results, versions = [ImageResult() for _ in samples], perturb(task, samples, clean)
         # A few images fill a batch with several of their versions.
-        while together := list(islice(versions, max(1, runner.batch_size // len(samples)))):
-            evaluations = iter(_judged(runner, task, samples, clean, together))
+        while together := list(islice(versions, max(1, loaded.batch_size // len(samples)))):
+            evaluations = iter(_judged(loaded, task, samples, clean, together))
             for version, (row, sample) in product(together, enumerate(samples)):
                 results[row].records.append(_record(task, sample, version, row, next(evaluations)))
             yield []
@@ -46,18 +46,20 @@ def evaluate(perturb: Perturb, runner: LoadedModel, task: Task) -> Iterator[list
 
 
 def _judged(
-    runner: LoadedModel,
+    loaded: LoadedModel,
     task: Task,
     samples: Sequence[Sample],
     clean: Tensor,
     versions: Sequence[Perturbed],
 ) -> list[Result]:
-    threat = BALLS[task.about.norm or "linf"]  # a distortion has no radius, so any norm serves
+    threat = BALLS[
+        task.description.norm or "linf"
+    ]  # a distortion has no radius, so any norm serves
     at = {eps: task.batch(samples, clean, eps) for eps in {version.eps for version in versions}}
     batch = join([at[version.eps] for version in versions])
     pixels = torch.cat([version.pixels for version in versions])
     any_range = all(version.any_range for version in versions)
-    return judge(runner, batch, pixels, threat, samples[0].criterion, any_range)
+    return judge(loaded, batch, pixels, threat, samples[0].criterion, any_range)
 
 
 def _record(task: Task, sample: Sample, version: Perturbed, row: int, result: Result) -> Record:
@@ -74,5 +76,5 @@ def distort(
     """Yield the images under each condition, with a seed for each image and condition."""
     items = [sample.item for sample in samples]
     for name, distortion in conditions.items():
-        seeds = [keyed_seed(task.seed, task.about.key, name, item.id) for item in items]
+        seeds = [keyed_seed(task.seed, task.description.key, name, item.id) for item in items]
         yield Perturbed(distortion(items, clean, torch.tensor(seeds, device=clean.device)), name)

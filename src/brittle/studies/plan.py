@@ -74,10 +74,10 @@ def plan_measurements(
     measurements = [measurement for name in names for measurement in planned[name]]
     for name in names:
         for measurement in planned[name]:
-            measurement.about.settings.setdefault("revision", studies[name].revision)
+            measurement.description.settings.setdefault("revision", studies[name].revision)
     for each in settings.in_each_norm():
         _check_radii_are_used(each, measurements)
-    if settings.target and not any(m.about.target for m in measurements):
+    if settings.target and not any(m.description.target for m in measurements):
         raise BrittleError("--target reaches no attack of this run. Leave it out, or add one.")
     return measurements
 
@@ -87,10 +87,10 @@ def _in_each_norm(study: Study, config: StudyConfig) -> list[Measurement]:
     each = {
         run.norm: study.measurements(config._replace(run=run)) for run in config.run.in_each_norm()
     }
-    fitting = [found for norm, found in each.items() if found[0].about.norm == norm]
+    fitting = [found for norm, found in each.items() if found[0].description.norm == norm]
     if len(fitting) < 2:
         return fitting[0] if fitting else each[config.run.norm]
-    name = next(iter(each.values()))[0].about.set_as
+    name = next(iter(each.values()))[0].description.set_as
     unnamed = None in config.run.radii.values()  # those norms would take the file's radii
     if "eps" in config.options or (unnamed and name in config.run.file_eps):
         raise BrittleError(
@@ -106,8 +106,8 @@ def _in_each_norm(study: Study, config: StudyConfig) -> list[Measurement]:
 
 
 def _check_radii_are_used(settings: Settings, measurements: list[Measurement]) -> None:
-    norms = {m.about.norm for m in measurements if m.follows_eps}
-    if settings.threats and settings.norm not in {m.about.norm for m in measurements}:
+    norms = {m.description.norm for m in measurements if m.follows_eps}
+    if settings.threats and settings.norm not in {m.description.norm for m in measurements}:
         raise BrittleError(f"No study of this run works in {settings.norm}. Add one with --study.")
     if settings.eps is None:
         return

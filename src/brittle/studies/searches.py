@@ -30,11 +30,11 @@ def run_attack(
     attack: Attack, protocol: Protocol, model: LoadedModel, task: Task
 ) -> Iterator[list[ImageResult]]:
     """Attack each image at the radii that it lacks. `task.inputs` has any records that exist."""
-    is_random, radii = model.draws is not None, task.about.radii
+    is_random, radii = model.draws is not None, task.description.radii
     carries = protocol.stop_early and not (is_random or isinstance(attack, SingleStepAttack))
     done = set(radii) - set(task.epsilons)
     problem = Problem(
-        task.about.study,
+        task.description.study,
         radii,
         model.outputs.classes,
         is_random,
@@ -103,7 +103,7 @@ def _with_carried(
 ) -> ImageResult:
     """Make the records of a sweep, in which an example serves every larger radius."""
     made, broken = ImageResult(), None
-    for eps in task.about.radii:
+    for eps in task.description.radii:
         if broken and _lasts(broken):
             record = replace(broken, eps=eps, queries=0, probes=0, zero_gradient=False)
         elif found := results.get(eps):

@@ -16,11 +16,11 @@ class SpatialStudy(AttackStudy):
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
         (grid,) = super().measurements(config)
-        settings = grid.about.settings
+        settings = grid.description.settings
         corners: dict[str, Any] = {key: min(2, settings[key]) for key in ("rotations", "shifts")}
         (fill,) = AttackStudy("spatial", FillControl, FILL, **corners).measurements(config)
-        fill.about.view["control"] = True
-        fill.about.method = (
+        fill.description.view["control"] = True
+        fill.description.method = (
             f"{FillControl.__doc__} It is a control: what it costs, the spatial attack owes to "
             "the fill rather than to the move. It doesn't count in the worst case."
         )

@@ -43,17 +43,19 @@ class StrongStudy(AttackStudy):
         super().__init__("strong", Strong)
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
-        attack, about, _ = self.configure(config)
-        stored = config.stored.get(about.key)  # perhaps a user's attack, which is refused later
+        attack, description, _ = self.configure(config)
+        stored = config.stored.get(
+            description.key
+        )  # perhaps a user's attack, which is refused later
         if stored and stored.effort:  # a lower effort has nothing to add
             attack = attack.model_copy(update={"effort": max(attack.effort, stored.effort)})
-        about.effort = about.settings["effort"] = attack.effort
-        about.method = (
+        description.effort = description.settings["effort"] = attack.effort
+        description.method = (
             f"{attack.method()} Any example that FGSM or PGD had found in this run counts, with no "
             "search, at its radius and every larger one."
         )
         measurement = StrongMeasurement(
-            about=about,
+            description=description,
             run=partial(_run, attack),
             passes=attack.passes(),
             needs=attack.access,
@@ -65,14 +67,14 @@ class StrongStudy(AttackStudy):
 
 class StrongMeasurement(Measurement):
     def load(self, context: RunContext, task: Task) -> Task:
-        store, folder = context.store, f"searches/{self.about.key}/{file_stem(task.model)}"
+        store, folder = context.store, f"searches/{self.description.key}/{file_stem(task.model)}"
         earlier = {i.id: Earlier(f"{folder}/{file_stem(i.id)}.json") for i in task.items}
 
         def records(study: str) -> Iterator[Record]:
-            rows = context.records(task.model, f"{study}-{self.about.norm}", task.items)
+            rows = context.records(task.model, f"{study}-{self.description.norm}", task.items)
             return (Record(**row) for row in rows)
 
-        for record in records(self.about.study):
+        for record in records(self.description.study):
             earlier[record.image].records[record.eps] = record
             if record.attack:
                 earlier[record.image].examples.append(record)
@@ -90,7 +92,7 @@ class StrongMeasurement(Measurement):
 def _run(attack: Strong, model: LoadedModel, task: Task) -> Iterator[list[ImageResult]]:
     if model.draws:
         return run_attack(attack, DEFAULT, model, task)
-    problem = Problem(task.about.study, task.about.radii, model.outputs.classes)
+    problem = Problem(task.description.study, task.description.radii, model.outputs.classes)
 
     def plan(sample: Sample) -> Plan[Results]:
         earlier: Earlier = task.inputs[sample.item.id]
@@ -105,7 +107,7 @@ def _records(task: Task, sample: Sample, image: Image, results: Results) -> Imag
     """Make a record at every radius, from this run's searches and from what was known before."""
     earlier: Earlier = task.inputs[sample.item.id]
     made, histories = ImageResult(), dict(earlier.histories)
-    for eps in task.about.radii:
+    for eps in task.description.radii:
         record = earlier.records.get(eps)
         example = next((e for e in earlier.examples_for(sample) if (e.eps or 0) <= eps), None)
         if found := results.get(eps):
@@ -121,7 +123,9 @@ def _records(task: Task, sample: Sample, image: Image, results: Results) -> Imag
         record = record or to_record(task, sample, eps, unattacked(sample))
         if made.records and made.records[-1].attack and not record.attack:  # a NaN stopped it here
             record = replace(_carried(made.records[-1], eps), queries=record.queries)
-        made.records.append(replace(record, study=task.about.study, effort=task.about.effort))
+        made.records.append(
+            replace(record, study=task.description.study, effort=task.description.effort)
+        )
     if histories != earlier.histories:
         stored = {eps: asdict(history) for eps, history in histories.items()}
         made.files[earlier.file] = json.dumps(stored).encode()

@@ -29,11 +29,11 @@ def check_target(target: str, context: RunContext) -> None:
             _output_named(target, name, model.labels)
 
 
-def refuse_targets_of_one_model(about: Description) -> None:
-    if about.target in BY_LOGITS:
+def refuse_targets_of_one_model(description: Description) -> None:
+    if description.target in BY_LOGITS:
         raise BrittleError(
-            f"Each model has its own {about.target} class, so {about.study} can't aim at it. Give "
-            f"--target {RANDOM}, or a class."
+            f"Each model has its own {description.target} class, so {description.study} can't "
+            f"aim at it. Give --target {RANDOM}, or a class."
         )
 
 

@@ -69,7 +69,7 @@ class Sample:
 @dataclass(frozen=True)
 class Task:
     model: str
-    about: Description
+    description: Description
     run: Run
     items: Sequence[Item]
     cost: Cost
@@ -97,7 +97,9 @@ class Task:
     ) -> Batch:
         """The samples as the judge or an oracle takes them, each with a seed of its own."""
         searches = [Search(UNCHANGED, eps, attempt=attempt)] * len(samples)
-        return batch_of(clean, list(map(self.image, samples)), searches, self.seed, self.about.key)
+        return batch_of(
+            clean, list(map(self.image, samples)), searches, self.seed, self.description.key
+        )
 
     def batches(self, model: LoadedModel) -> Iterator[tuple[Sequence[Sample], Tensor]]:
         """The samples and their clean pixels, a batch at a time."""
@@ -108,12 +110,12 @@ class Task:
         """How the engine runs this task's searches. `tuned` lets them use a copy of the model."""
         return RunOptions(
             self.seed,
-            self.about.key,
+            self.description.key,
             precision=self.search_precision if tuned else None,
             in_8_bits=self.export == "png",
             # A black box must never be asked more than it need be, and a user's attack may not
             # bear steps past its end.
-            may_overshoot=not (self.about.counted or self.about.is_own),
+            may_overshoot=not (self.description.counted or self.description.is_own),
             starting_points=lambda: (pixels_of(self.read, [i], model) for i in self.starting_items),
         )
 

@@ -38,18 +38,18 @@ class TransferStudy(AttackStudy):
         super().__init__("transfer", IFGSM)
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
-        attack, about, protocol = self.configure(config)
-        refuse_targets_of_one_model(about)
-        about.kind, about.method = "transfer", f"{self.summary} {READING}"
-        about.settings["export"] = "none"
+        attack, description, protocol = self.configure(config)
+        refuse_targets_of_one_model(description)
+        description.kind, description.method = "transfer", f"{self.summary} {READING}"
+        description.settings["export"] = "none"
         measurement = Transfer(
-            about=about,
+            description=description,
             run=partial(_generate, attack, protocol.tuned),
             apply=_apply,
-            passes=attack.passes() * len(about.radii),
+            passes=attack.passes() * len(description.radii),
             needs=attack.access,
             follows_eps=True,
-            half_precision_epsilons=about.radii if protocol.tuned else (),
+            half_precision_epsilons=description.radii if protocol.tuned else (),
         )
         return [measurement]
 
@@ -59,14 +59,16 @@ class Transfer(CrossModel):
 
     def tasks(self, context: RunContext) -> Iterator[Task]:
         for source in context.able(self.needs):
-            evaluations = self.evaluations(context, source, held=8 * len(self.about.radii))
+            evaluations = self.evaluations(context, source, held=8 * len(self.description.radii))
             wanted = {item for task in evaluations for item in task.items}
             by_count: dict[int, list[Item]] = {}  # of the radii that are already stored
             for item in (item for item in context.items if item in wanted):
                 stored = load_transfer(context.store, source, item.id)
                 by_count.setdefault(len(stored.levels) if stored else 0, []).append(item)
             for count, items in by_count.items():
-                for part in context.split(items) if (new := self.about.epsilons[count:]) else ():
+                for part in (
+                    context.split(items) if (new := self.description.epsilons[count:]) else ()
+                ):
                     cost = Cost(f"Making transfer examples on {source}", len(part), self.passes)
                     yield self.task(source, part, cost=cost, epsilons=new)
             yield from evaluations
@@ -87,11 +89,11 @@ class Transfer(CrossModel):
             yield len(by_image)
 
     def total_passes(self, images: int, models: int) -> float:
-        return images * (self.passes + len(self.about.radii) * models)
+        return images * (self.passes + len(self.description.radii) * models)
 
 
 def _generate(
-    attack: IFGSM, tuned: bool, runner: LoadedModel, task: Task
+    attack: IFGSM, tuned: bool, loaded: LoadedModel, task: Task
 ) -> Iterator[dict[str, TransferPerturbation]]:
     """Attack the source model, and yield the finished images' perturbations."""
     samples = {sample.item.id: sample for sample in task.samples}
@@ -113,14 +115,14 @@ def _generate(
         )
 
     plans = ((task.image(sample), plan(sample)) for sample in task.samples)
-    for finished in run(runner, plans, task.options(runner, tuned)):
+    for finished in run(loaded, plans, task.options(loaded, tuned)):
         yield {image.id: perturbation(image, results) for image, results in finished}
 
 
 def _apply(task: Task, samples: Sequence[Sample], clean: Tensor) -> Iterator[Perturbed]:
     stored = [task.inputs[sample.item.id] for sample in samples]
     for eps in task.epsilons:
-        index = task.about.epsilons.index(eps)
+        index = task.description.epsilons.index(eps)
         levels = torch.from_numpy(np.stack([s.levels[index] for s in stored])).to(clean)
         failed = torch.tensor([bool(s.failed[index]) for s in stored], device=clean.device)
         pixels = choose(~failed, (clean + levels / LEVELS * eps).clamp(0, 1), torch.nan)

@@ -47,13 +47,13 @@ class UniversalStudy(AttackStudy):
         super().__init__("universal", Universal)
 
     def measurements(self, config: StudyConfig) -> list[Measurement]:
-        attack, about, protocol = self.configure(config)
-        if about.target in (RANDOM, *BY_LOGITS):
+        attack, description, protocol = self.configure(config)
+        if description.target in (RANDOM, *BY_LOGITS):
             raise BrittleError("One perturbation for all images has one target. Name its class.")
         if attack.fit_images and not attack.held_out:
             raise BrittleError("universal.fit_images needs universal.held_out=true.")
         scored = "other images than it was fitted on" if attack.held_out else "the same images"
-        method, about.settings["export"] = f"{self.summary} It is scored on {scored}.", "none"
+        method, description.settings["export"] = f"{self.summary} It is scored on {scored}.", "none"
         if (
             saved := perturbations.read_saved(Path(attack.saved).expanduser())
             if attack.saved
@@ -61,21 +61,21 @@ class UniversalStudy(AttackStudy):
         ):
             content = b"".join(each.perturbation.tobytes() for each in saved)
             digest = hashlib.sha256(content).hexdigest()[:16]
-            about.settings = {"saved": digest, "clip": attack.clip} | (
+            description.settings = {"saved": digest, "clip": attack.clip} | (
                 {"target": attack.target} if attack.target else {}
             )
-            about.radii = tuple(sorted({each.radius for each in saved}))
+            description.radii = tuple(sorted({each.radius for each in saved}))
             method = "Saved universal perturbations are added to every image."
         clipped = "" if attack.clip else " Pixels are not clipped to their range."
-        about.kind, about.method = "universal", f"{method}{clipped} {READING}"
+        description.kind, description.method = "universal", f"{method}{clipped} {READING}"
         measurement = UniversalMeasurement(
-            about=about,
+            description=description,
             run=partial(_fit, attack, protocol.tuned),
             apply=partial(_apply, attack),
             passes=attack.passes(),
             needs=Access.LABELS if saved else attack.access,
             follows_eps=not saved,
-            half_precision_epsilons=about.radii if protocol.tuned and not saved else (),
+            half_precision_epsilons=description.radii if protocol.tuned and not saved else (),
             attack=attack,
             saved=saved,
         )
@@ -107,7 +107,7 @@ class UniversalMeasurement(CrossModel):
                 f"The saved perturbations were fitted on {seen} of these images, so they do better "
                 "here than they would on new ones."
             )
-        stored, fitted = context.stored.get(self.about.key), self.fitted_on
+        stored, fitted = context.stored.get(self.description.key), self.fitted_on
         if stored and stored.fitted_on != fitted:
             entry.notes.append(
                 f"The run grew, so the universal perturbations were fitted again, on {fitted} "
@@ -121,15 +121,15 @@ class UniversalMeasurement(CrossModel):
         return entry
 
     def make_room(self, context: RunContext) -> None:
-        stored, files = context.stored.get(self.about.key), context.store.files
+        stored, files = context.stored.get(self.description.key), context.store.files
         if stored and stored.fitted_on != self.fitted_on:
             # The records go first, so that a kill leaves none without its perturbation.
-            records = context.store.record_files(self.about.key)
+            records = context.store.record_files(self.description.key)
             for file in [*records, *files.list(perturbations.FOLDER)]:
                 files.remove(file)
 
     def _fitting_images(self, context: RunContext) -> int:
-        count, stored = len(context.items), context.stored.get(self.about.key)
+        count, stored = len(context.items), context.stored.get(self.description.key)
         if not self.attack.held_out:
             if stored and stored.fitted_on != count:
                 saw = f"whose universal perturbations saw {stored.fitted_on} images, not {count}"
@@ -159,7 +159,7 @@ class UniversalMeasurement(CrossModel):
     def _fitting_tasks(self, context: RunContext, source: str) -> Iterator[Task]:
         steps, items = self.attack.batches, context.items[: self.fitted_on]
         size = STEPS_A_TASK if context.settings.distributed else steps
-        for eps in self.about.radii:
+        for eps in self.description.radii:
             if context.store.files.has(file := self._file(source, eps)):
                 continue
             resumed = min(int(self._checkpoint(context, file).step), steps - 1)
@@ -199,10 +199,12 @@ class UniversalMeasurement(CrossModel):
         files.remove(checkpoint)
 
     def total_passes(self, images: int, models: int) -> float:
-        return len(self.about.radii) * (self.attack.batches * self.passes + images * (models + 1))
+        return len(self.description.radii) * (
+            self.attack.batches * self.passes + images * (models + 1)
+        )
 
     def _file(self, source: str, eps: float) -> str:
-        radii = self.about.epsilons or self.about.radii
+        radii = self.description.epsilons or self.description.radii
         return perturbations.universal_file(source, radii.index(eps))
 
     def _checkpoint(self, context: RunContext, file: str) -> Fit:
@@ -237,18 +239,18 @@ class UniversalMeasurement(CrossModel):
                 yield perturbation
 
 
-def _fit(attack: Universal, tuned: bool, runner: LoadedModel, task: Task) -> Iterator[Fit]:
+def _fit(attack: Universal, tuned: bool, loaded: LoadedModel, task: Task) -> Iterator[Fit]:
     """Take the task's steps of the fit, and yield its state after each."""
     (before, steps), (eps,) = task.inputs, task.epsilons
-    fastest = runner.fastest_copy(attack, eps, task.search_precision if tuned else None)
-    fit = Fit(**{key: value.to(runner.device) for key, value in vars(before).items()})
+    fastest = loaded.fastest_copy(attack, eps, task.search_precision if tuned else None)
+    fit = Fit(**{key: value.to(loaded.device) for key, value in vars(before).items()})
     for step in steps:
         total = torch.zeros_like(fit.momentum)
-        for samples, clean in replace(task, samples=step).batches(runner):
+        for samples, clean in replace(task, samples=step).batches(loaded):
             batch = task.batch(samples, clean, eps, attempt=int(fit.step))  # for fresh draws
             for copy in (fastest, Copy()):
                 tracker = Tracker.blank(batch, attack)
-                oracle = CountingOracle(runner, copy, attack, batch, tracker)
+                oracle = CountingOracle(loaded, copy, attack, batch, tracker)
                 gradient = attack.gradient(oracle, clean, fit)
                 faults = bool(tracker.failed.any()), bool(tracker.zero_gradient.any())
                 if not may_be_at_fault(copy, *faults):

@@ -97,7 +97,7 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
     if point.model not in names and len(names) > 1:
         raise BrittleError(f"{old.folder} has no model {point.model!r}. Choose with --model.")
     model = point.model if point.model in names else names[0]
-    if point.about.kind == "clean":
+    if point.description.kind == "clean":
         return clean_point(old, model)
 
     if point.radius is None:
@@ -109,7 +109,7 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
     _check_same_revisions(now, before, old)
     if _settings(now) != _settings(before):
         raise _met_other("attacks, radii", model, old)
-    return replace(point, model=model).under(_worst_cases(old)[point.about.norm])
+    return replace(point, model=model).under(_worst_cases(old)[point.description.norm])
 
 
 def _met_other(what: str, model: str, old: Run) -> MissingResults:
@@ -121,17 +121,21 @@ def _met_other(what: str, model: str, old: Run) -> MissingResults:
 
 def _attacks(run: Run, model: str, point: Point) -> list[Description]:
     curves = (curve for curve in run.analysis.all_attacks if model in curve.models)
-    return [curve.about for curve in curves if curve.about.norm == point.about.norm]
+    return [
+        curve.description for curve in curves if curve.description.norm == point.description.norm
+    ]
 
 
 def _check_same_revisions(now: list[Description], before: list[Description], old: Run) -> None:
-    revisions = {about.study: about.revision for about in before}
-    for about in now:
-        if (earlier := revisions.get(about.study, about.revision)) != about.revision:
+    revisions = {description.study: description.revision for description in before}
+    for description in now:
+        if (
+            earlier := revisions.get(description.study, description.revision)
+        ) != description.revision:
             raise MissingResults(
-                f"{old.folder} has revision {earlier} of {about.study}, and this run has "
-                f"{about.revision}, so a change in accuracy would say nothing. Run the older one "
-                "again, in a new folder."
+                f"{old.folder} has revision {earlier} of {description.study}, and this run has "
+                f"{description.revision}, so a change in accuracy would say nothing. Run the "
+                "older one again, in a new folder."
             )
 
 
@@ -142,8 +146,8 @@ def _settings(attacks: list[Description]) -> Any:
 
 def _corruptions(run: Run, model: str, point: Point) -> Any:
     grid, cells = corruption_cells(run, model, point.corruption)
-    return set(cells), grid.about.revision, grid.about.settings.get("frost")
+    return set(cells), grid.description.revision, grid.description.settings.get("frost")
 
 
 def _worst_cases(run: Run) -> dict[str, Curve]:
-    return {curve.about.norm: curve for curve in run.analysis.worst_cases}
+    return {curve.description.norm: curve for curve in run.analysis.worst_cases}

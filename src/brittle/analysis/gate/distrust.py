@@ -43,10 +43,12 @@ def _warnings(
         if name and note.model in models and (_any_attacked(points) or name not in OF_ATTACKS_ONLY):
             yield name, str(note)
     for point in (point for point in points if point.radius is not None):
-        ran = [curve.about for curve in attacks_behind(run, point)]
+        ran = [curve.description for curve in attacks_behind(run, point)]
         has_gradients = run.manifest.models[point.model].access == "gradients"
-        needs_one = has_gradients and point.about.norm != "spatial"  # whose grid is exhaustive
-        if needs_one and all(about.is_gradient_free for about in ran):
+        needs_one = (
+            has_gradients and point.description.norm != "spatial"
+        )  # whose grid is exhaustive
+        if needs_one and all(description.is_gradient_free for description in ran):
             yield "no_gradient", f"{point}: no gradient attack ran at this radius."
-        if all(about.target for about in ran):
+        if all(description.target for description in ran):
             yield "targeted", f"{point}: only targeted attacks ran, which leave a higher accuracy."

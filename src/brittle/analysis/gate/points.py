@@ -42,7 +42,7 @@ class Run:
 
     @property
     def corruptions(self) -> Grid | None:
-        return next((g for g in self.analysis.grids if g.about.kind == "corruptions"), None)
+        return next((g for g in self.analysis.grids if g.description.kind == "corruptions"), None)
 
     def images_of(self, class_name: str) -> pd.Index:
         """The images of a class, which is named as in the data or else as in the report."""
@@ -67,16 +67,16 @@ def open_run(folder: Path) -> Run:
 @dataclass(frozen=True, eq=False)
 class Point:
     model: str
-    about: Description
+    description: Description
     right: pd.Series  # for each image, from 0 for wrong to 1 for right, or NaN for no result
     radius: float | None = None
     corruption: str | None = None
     class_name: str | None = None
 
     def __str__(self) -> str:
-        what = "clean" if self.about.kind == "clean" else self.about.heading
+        what = "clean" if self.description.kind == "clean" else self.description.heading
         if self.radius is not None:
-            what += f" {format_radius(self.radius, self.about.norm)}"
+            what += f" {format_radius(self.radius, self.description.norm)}"
         in_class = self.class_name and f"class {self.class_name}"
         return ", ".join(filter(None, [self.model, what, self.corruption, in_class]))
 
@@ -85,7 +85,9 @@ class Point:
 
     def under(self, curve: Curve) -> "Point":
         """The same model, radius and class under another attack."""
-        return replace(self, about=curve.about, right=curve.models[self.model].right[self.radius])
+        return replace(
+            self, description=curve.description, right=curve.models[self.model].right[self.radius]
+        )
 
 
 def select(run: Run, rule: Rule, studies: Sequence[str]) -> list[Point]:
@@ -113,7 +115,7 @@ def clean_point(run: Run, model: str) -> Point:
     clean = run.analysis.clean
     if not run.analysis.has_clean:
         raise MissingResults(f"{run.folder} is a run on ImageNet-C, which has no clean images.")
-    return Point(model, clean.about, clean.models[model].right[0.0])
+    return Point(model, clean.description, clean.models[model].right[0.0])
 
 
 def corruption_cells(run: Run, model: str, name: str | None) -> tuple[Grid, list[Cell]]:
@@ -127,7 +129,7 @@ def corruption_cells(run: Run, model: str, name: str | None) -> tuple[Grid, list
 
 def corruption_point(run: Run, model: str, name: str | None) -> Point:
     grid, cells = corruption_cells(run, model, name)
-    return Point(model, grid.about, grid.mean(model, cells), corruption=name)
+    return Point(model, grid.description, grid.mean(model, cells), corruption=name)
 
 
 def _worst_case_points(run: Run, model: str, rule: Rule) -> list[Point]:
@@ -135,7 +137,7 @@ def _worst_case_points(run: Run, model: str, rule: Rule) -> list[Point]:
     found = [
         (curve, radius)
         for curve in run.analysis.worst_cases
-        if norm in (None, curve.about.norm) and model in curve.models
+        if norm in (None, curve.description.norm) and model in curve.models
         for radius in curve.models[model].right
     ]
     if not found:
@@ -147,14 +149,18 @@ def _worst_case_points(run: Run, model: str, rule: Rule) -> list[Point]:
             have = some_of([format_radius(radius, norm) for radius in radii])
             raise MissingResults(f"The run's radii in {norm} are {have}. Choose --eps among them.")
         found = [(curve, radius) for curve, radius in found if np.isclose(radius, asked).any()]
-    return [Point(model, c.about, c.models[model].right[radius], radius) for c, radius in found]
+    return [
+        Point(model, c.description, c.models[model].right[radius], radius) for c, radius in found
+    ]
 
 
 def attacks_behind(analysis: Analysis, point: Point) -> list[Curve]:
     """The attacks that the point is the worst case of, if it is one."""
     if (radius := point.radius) is None:
         return []
-    same_norm = (curve for curve in analysis.all_attacks if curve.about.norm == point.about.norm)
+    same_norm = (
+        curve for curve in analysis.all_attacks if curve.description.norm == point.description.norm
+    )
     return [curve for curve in same_norm if point.model in curve.models and curve.covers(radius)]
 
 

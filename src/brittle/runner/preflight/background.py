@@ -36,7 +36,7 @@ def _shifted(found: LabelMap, first: int, classes: Sequence[str] | None) -> Labe
     return replace(
         found,
         outputs={label: output + first for label, output in found.outputs.items()},
-        method=found.method + ", after a background class" * first,
+        method=f"{found.method}, after a background class" if first else found.method,
         class_names=tuple(classes or ("background", *found.class_names)),
         assumed=classes is None,
     )

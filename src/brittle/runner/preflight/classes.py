@@ -14,26 +14,26 @@ from brittle.studies.context import RunContext
 from brittle.studies.task import LoadedModel
 
 
-def match_labels(runner: LoadedModel, context: RunContext) -> LabelMap:
+def match_labels(loaded: LoadedModel, context: RunContext) -> LabelMap:
     name, classes, outputs = (
-        runner.module.name,
-        runner.module.checkpoint.classes,
-        runner.outputs.classes,
+        loaded.module.name,
+        loaded.module.checkpoint.classes,
+        loaded.outputs.classes,
     )
     if classes and len(classes) != outputs:
         raise BrittleError(f"{name} has {outputs} outputs, but {len(classes)} class names.")
     return map_with_background(context.reader.source, name, outputs, classes)
 
 
-def restricted(runner: LoadedModel, labels: LabelMap, cache: ModelCache) -> LoadedModel:
+def restricted(loaded: LoadedModel, labels: LabelMap, cache: ModelCache) -> LoadedModel:
     """The same model, without the outputs that no label goes to."""
-    name = runner.module.name
+    name = loaded.module.name
     if len(labels.used) < 2:
         raise BrittleError("--restrict-classes needs labelled images of two classes or more.")
-    if runner.module.checkpoint.access is Access.LABELS:
+    if loaded.module.checkpoint.access is Access.LABELS:
         raise BrittleError(f"--restrict-classes needs scores, but {name} gives only its answer.")
-    cache.restrictions[name] = Restriction(labels.used, runner.outputs.are_probabilities)
-    return replace(runner, module=cache.get(name))
+    cache.restrictions[name] = Restriction(labels.used, loaded.outputs.are_probabilities)
+    return replace(loaded, module=cache.get(name))
 
 
 def restriction_advice(predictions: Sequence[int], labels: LabelMap, source: Source) -> str:

@@ -29,30 +29,30 @@ SATURATED_GAP = 17  # between the top two logits: past it, fp32's softmax is exa
 
 
 def examine(
-    runner: LoadedModel, context: RunContext, labels: LabelMap, fingerprint: str
+    loaded: LoadedModel, context: RunContext, labels: LabelMap, fingerprint: str
 ) -> ModelInfo:
-    model, checkpoint, outputs = runner.module, runner.module.checkpoint, runner.outputs.classes
-    first = context.items[:TRAIT_IMAGES][: max(2, runner.batch_size)]
-    pixels = pixels_of(context.reader, first, runner)
+    model, checkpoint, outputs = loaded.module, loaded.module.checkpoint, loaded.outputs.classes
+    first = context.items[:TRAIT_IMAGES][: max(2, loaded.batch_size)]
+    pixels = pixels_of(context.reader, first, loaded)
     started = time.perf_counter()
-    warnings = _trait_warnings(runner, pixels)
+    warnings = _trait_warnings(loaded, pixels)
     seconds = (time.perf_counter() - started) / (2 * len(first))
     repeatable = all(warning.check != "randomised" for warning in warnings)
-    if runner.draws:
-        seconds *= runner.draws.per_query
+    if loaded.draws:
+        seconds *= loaded.draws.per_query
         warnings = [warning for warning in warnings if warning.check != "randomised"]
     if model.surrogate is not None:
-        _check_surrogate(model.surrogate, runner, pixels)
-        warnings += _unlike_surrogate(model.surrogate, runner, context)
+        _check_surrogate(model.surrogate, loaded, pixels)
+        warnings += _unlike_surrogate(model.surrogate, loaded, context)
 
     spec = context.settings.models[model.name]
     notes = [*checkpoint.notes, *space_notes(checkpoint, context)]
-    probe = _behaviour(runner, pixels[:1]) if repeatable else []
+    probe = _behaviour(loaded, pixels[:1]) if repeatable else []
     access = checkpoint.access if model.surrogate is None else Access.GRADIENTS
-    if runner.draws and _repeats(model, runner.draws, pixels[:1]):
-        with fixed_randomness(runner.device):
-            probe = _behaviour(runner, pixels[:1])
-    elif runner.draws:
+    if loaded.draws and _repeats(model, loaded.draws, pixels[:1]):
+        with fixed_randomness(loaded.device):
+            probe = _behaviour(loaded, pixels[:1])
+    elif loaded.draws:
         notes.append(
             "Its randomness is not from the global generators of torch, NumPy or Python, so the "
             "run's seed doesn't fix it, and a second run gives other draws."
@@ -90,17 +90,17 @@ def examine(
         group=spec.group or "",
         notes=[*warnings, *(Note(text=text, model=model.name) for text in notes)],
     )
-    _time_inference(runner, context, entry, pixels[:1])
+    _time_inference(loaded, context, entry, pixels[:1])
     return ModelInfo(entry, labels, seconds)
 
 
-def _check_surrogate(surrogate: Classifier, runner: LoadedModel, pixels: Tensor) -> None:
+def _check_surrogate(surrogate: Classifier, loaded: LoadedModel, pixels: Tensor) -> None:
     with torch.no_grad():
         outputs = surrogate(pixels).shape[1]
-    name, classes = runner.module.name, runner.module.checkpoint.classes
-    if outputs != runner.outputs.classes:
+    name, classes = loaded.module.name, loaded.module.checkpoint.classes
+    if outputs != loaded.outputs.classes:
         raise BrittleError(
-            f"{name} has {runner.outputs.classes} outputs, but its surrogate has {outputs}."
+            f"{name} has {loaded.outputs.classes} outputs, but its surrogate has {outputs}."
         )
     theirs = surrogate.checkpoint.classes
     if classes and theirs and classes != theirs and sorted(classes) == sorted(theirs):
@@ -108,15 +108,15 @@ def _check_surrogate(surrogate: Classifier, runner: LoadedModel, pixels: Tensor)
 
 
 def _unlike_surrogate(
-    surrogate: Classifier, runner: LoadedModel, context: RunContext
+    surrogate: Classifier, loaded: LoadedModel, context: RunContext
 ) -> list[Note]:
     """Warn if the surrogate answers otherwise, since its gradient then leads attacks astray."""
     items, alike = context.items[:SURROGATE_IMAGES], 0
     for item in items:
-        pixels = pixels_of(context.reader, [item], runner)
-        with fixed_randomness(runner.device):
-            answer = runner.judge(pixels).argmax(1)
-        with fixed_randomness(runner.device), torch.no_grad():
+        pixels = pixels_of(context.reader, [item], loaded)
+        with fixed_randomness(loaded.device):
+            answer = loaded.judge(pixels).argmax(1)
+        with fixed_randomness(loaded.device), torch.no_grad():
             alike += int(surrogate(pixels).argmax(1) == answer)
     if alike >= SURROGATE_AGREEMENT * len(items):
         return []
@@ -124,7 +124,7 @@ def _unlike_surrogate(
         f"Its surrogate gives its answer on only {alike} of {len(items)} clean images, so attacks "
         "may fail and overstate its accuracy. Check the surrogate's weights and normalisation."
     )
-    return [Note(text=text, model=runner.module.name, caution="surrogate")]
+    return [Note(text=text, model=loaded.module.name, caution="surrogate")]
 
 
 def _repeats(model: nn.Module, draws: Draws, image: Tensor) -> bool:
@@ -133,26 +133,26 @@ def _repeats(model: nn.Module, draws: Draws, image: Tensor) -> bool:
 
 
 def _time_inference(
-    runner: LoadedModel, context: RunContext, entry: ModelEntry, image: Tensor
+    loaded: LoadedModel, context: RunContext, entry: ModelEntry, image: Tensor
 ) -> None:
     """Time the model itself on one image, unless the folder has its times on this hardware."""
-    manifest, entry.timed_on = context.store.manifest(), describe_device(runner.device)
-    before = manifest.models.get(runner.module.name) if manifest else None
+    manifest, entry.timed_on = context.store.manifest(), describe_device(loaded.device)
+    before = manifest.models.get(loaded.module.name) if manifest else None
     if before and before.timed_on == entry.timed_on:
         entry.latencies = before.latencies
         return
     with torch.no_grad():
         for _ in range(TIMED_PASSES):
             started = time.perf_counter()
-            runner.module(image).cpu()  # the copy waits for the device
+            loaded.module(image).cpu()  # the copy waits for the device
             entry.latencies.append(time.perf_counter() - started)
 
 
-def try_clean(runner: LoadedModel, context: RunContext, clean: Measurement) -> None:
+def try_clean(loaded: LoadedModel, context: RunContext, clean: Measurement) -> None:
     """Classify the first images, and stop if the labels and the model can't belong together."""
-    name, store, items = runner.module.name, context.store, context.items
+    name, store, items = loaded.module.name, context.store, context.items
     info = context.models[name]
-    stored = [Record(**row) for row in store.shard(name, clean.about.key, 0).to_pylist()]
+    stored = [Record(**row) for row in store.shard(name, clean.description.key, 0).to_pylist()]
     done = {record.image: record.label for record in stored}
     outputs = info.labels.outputs
     if outputs and any(done[item.id] != outputs[item.label] for item in items if item.id in done):
@@ -160,9 +160,9 @@ def try_clean(runner: LoadedModel, context: RunContext, clean: Measurement) -> N
     new = [item for item in items[:TRIAL_IMAGES] if item.id not in done]
     task = clean.load(context, clean.task(name, new, read=context.reader))
     started = time.perf_counter()
-    results = [result for batch in task.run(runner, task) for result in batch]
+    results = [result for batch in task.run(loaded, task) for result in batch]
     info.first_records = [record for result in results for record in result.records]
-    if len(new) >= runner.batch_size:
+    if len(new) >= loaded.batch_size:
         info.seconds_a_pass = (time.perf_counter() - started) / len(new)
 
     pairs = [(r.label, r.prediction) for r in stored + info.first_records]
@@ -171,7 +171,7 @@ def try_clean(runner: LoadedModel, context: RunContext, clean: Measurement) -> N
         raise BrittleError(f"{name} gives NaN logits for every image. Check its weights and std.")
     labels, predictions = zip(*judged, strict=True)
     advice = restriction_advice(predictions, info.labels, context.reader.source)
-    if diagnosis := chance_diagnosis(labels, predictions, runner.outputs.classes):
+    if diagnosis := chance_diagnosis(labels, predictions, loaded.outputs.classes):
         if not context.settings.allow_chance:
             said = f"{diagnosis} {advice}".strip()
             raise BrittleError(f"{name}: {said} Pass --allow-chance to go on regardless.")
@@ -207,13 +207,13 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     return bool(((gaps - others).abs() > allowed).any())
 
 
-def _behaviour(runner: LoadedModel, pixels: Tensor) -> list[float]:
+def _behaviour(loaded: LoadedModel, pixels: Tensor) -> list[float]:
     """Fingerprint the model's code by random mixtures of its logits and its gradient's norm."""
-    pixels = torch.cat([pixels, runner.probe[:1]]).requires_grad_()
-    mixer = torch.randn(runner.outputs.classes, 4, generator=torch.Generator().manual_seed(0))
+    pixels = torch.cat([pixels, loaded.probe[:1]]).requires_grad_()
+    mixer = torch.randn(loaded.outputs.classes, 4, generator=torch.Generator().manual_seed(0))
     with torch.enable_grad():
-        model = runner.module if runner.surrogate is None else runner.logits
-        mixed = model(pixels).nan_to_num(0, 0, 0) @ mixer.to(runner.device)
+        model = loaded.module if loaded.surrogate is None else loaded.logits
+        mixed = model(pixels).nan_to_num(0, 0, 0) @ mixer.to(loaded.device)
         try:
             slope = torch.autograd.grad(mixed.sum(), pixels)[0].nan_to_num(0, 0, 0).norm().item()
         except RuntimeError as error:  # it has no gradient
@@ -224,9 +224,9 @@ def _behaviour(runner: LoadedModel, pixels: Tensor) -> list[float]:
     return numbers.nan_to_num().tolist()  # huge logits overflow, and JSON has no infinity
 
 
-def _trait_warnings(runner: LoadedModel, pixels: Tensor) -> list[Note]:
+def _trait_warnings(loaded: LoadedModel, pixels: Tensor) -> list[Note]:
     with torch.no_grad():
-        first, second, alone = (runner.module(batch) for batch in (pixels, pixels, pixels[:1]))
+        first, second, alone = (loaded.module(batch) for batch in (pixels, pixels, pixels[:1]))
     found = {}
     top = first[usable(first)].topk(2).values
     spread = top[:, 0] - top[:, 1]
@@ -241,8 +241,8 @@ def _trait_warnings(runner: LoadedModel, pixels: Tensor) -> list[Note]:
             "Its output for an image depends on the other images of the batch, so its results are "
             "unreliable. Look for batch statistics in evaluation mode."
         )
-    checkpoint = runner.module.checkpoint
-    lone = torch.cat([first, runner.outputs.of_probe])  # a single output follows a column of zeros
+    checkpoint = loaded.module.checkpoint
+    lone = torch.cat([first, loaded.outputs.of_probe])  # a single output follows a column of zeros
     if checkpoint.access is Access.LABELS:
         pass  # its scores are made up from its answers
     elif lone.shape[1] == 2 and (lone[:, 0] == 0).all() and ((lone >= 0) & (lone <= 1)).all():
@@ -252,7 +252,7 @@ def _trait_warnings(runner: LoadedModel, pixels: Tensor) -> list[Note]:
         )
     elif checkpoint.access is Access.SCORES:
         pass  # the rest are about gradients
-    elif runner.outputs.are_probabilities:
+    elif loaded.outputs.are_probabilities:
         found["softmax"] = (
             "Its outputs are probabilities, not logits. The attacks use their logarithm, but a "
             "softmax can round the gradient away: remove it to be sure."
@@ -263,4 +263,4 @@ def _trait_warnings(runner: LoadedModel, pixels: Tensor) -> list[Note]:
             "The default losses withstand that, but plain cross-entropy, as in the paper's "
             "protocol and in many other attacks, has no usable gradient and overstates robustness."
         )
-    return [Note(text=text, model=runner.module.name, check=check) for check, text in found.items()]
+    return [Note(text=text, model=loaded.module.name, check=check) for check, text in found.items()]

@@ -83,13 +83,13 @@ def prepare(
     breaking: dict[str, list[list[float]]] = {n: [] for n in settings.auto_norms if n not in chosen}
     for name in settings.models:
         display.status(f"Trying {name} on clean images")
-        runner = _try_model(name, context, cache, device, measurements[0])
+        loaded = _try_model(name, context, cache, device, measurements[0])
         for norm in breaking if name in context.able(Access.GRADIENTS) else ():
             display.status(f"Finding the radii at which {name} falls")
-            search = partial(breaking_radii, runner, context, norm)
-            breaking[norm].append(retry_until_it_fits(search, runner))
+            search = partial(breaking_radii, loaded, context, norm)
+            breaking[norm].append(retry_until_it_fits(search, loaded))
             del search
-        del runner  # before the next model loads
+        del loaded  # before the next model loads
     if settings.auto_norms:
         chosen = chosen | {norm: spanning_radii(found, norm) for norm, found in breaking.items()}
         context.auto_eps = {norm: chosen[norm] for norm in settings.auto_norms}
@@ -115,10 +115,12 @@ def _validate(measurements: list[Measurement], context: RunContext) -> None:
 
 
 def _fit(measurement: Measurement, context: RunContext) -> Fit:
-    about = measurement.about
-    if about.key not in context.stored:
+    description = measurement.description
+    if description.key not in context.stored:
         return Fit.SAME
-    return check_measurement(context.store.name, context.stored[about.key], about.settings)
+    return check_measurement(
+        context.store.name, context.stored[description.key], description.settings
+    )
 
 
 def _is_left_as_it_is(measurement: Measurement, context: RunContext) -> bool:
@@ -127,7 +129,7 @@ def _is_left_as_it_is(measurement: Measurement, context: RunContext) -> bool:
 
 
 def _why_superseded(measurement: Measurement, context: RunContext) -> str:
-    old, new = context.stored[measurement.about.key], measurement.about
+    old, new = context.stored[measurement.description.key], measurement.description
     cause = f"was begun at revision {old.revision}, and can't go on at revision {new.revision}"
     if old.is_own:
         cause = "was begun with code that may have changed since"
@@ -138,22 +140,22 @@ def _try_model(
     name: str, context: RunContext, cache: ModelCache, device: torch.device, clean: Measurement
 ) -> LoadedModel:
     reader, settings = context.reader, context.settings
-    runner = set_up(cache.get(name), reader.space.shape, device, settings.batch_size)
-    labels = retry_until_it_fits(lambda: match_labels(runner, context), runner)
+    loaded = set_up(cache.get(name), reader.space.shape, device, settings.batch_size)
+    labels = retry_until_it_fits(lambda: match_labels(loaded, context), loaded)
     if settings.restrict_classes:
-        runner, labels = restricted(runner, labels, cache), labels.restricted()
+        loaded, labels = restricted(loaded, labels, cache), labels.restricted()
     fingerprint, before = cache.fingerprints[name], context.store.manifest()
-    info = retry_until_it_fits(lambda: examine(runner, context, labels, fingerprint), runner)
+    info = retry_until_it_fits(lambda: examine(loaded, context, labels, fingerprint), loaded)
     context.models[name] = info
     if before and name in before.models:
         check_model(context.store.name, name, before.models[name], info.entry)
         info.entry.preprocessing_cost = before.models[name].preprocessing_cost
-    retry_until_it_fits(lambda: try_clean(runner, context, clean), runner)
+    retry_until_it_fits(lambda: try_clean(loaded, context, clean), loaded)
     if info.first_records or not info.entry.preprocessing_cost:
-        cost = retry_until_it_fits(lambda: preprocessing_cost(runner, context), runner)
+        cost = retry_until_it_fits(lambda: preprocessing_cost(loaded, context), loaded)
         info.entry.preprocessing_cost = cost
-    info.entry.batch_size = runner.batch_size
-    return runner
+    info.entry.batch_size = loaded.batch_size
+    return loaded
 
 
 def register(
@@ -162,7 +164,7 @@ def register(
     """Write run.json and the image list, which must be on disk before any record of theirs."""
     store, now = context.store, _manifest(context, measurements, selection)
     for measurement in measurements:
-        key = measurement.about.key
+        key = measurement.description.key
         if _fit(measurement, context) is not Fit.SAME:
             supersede(store, context.stored[key])
             now.measurements[key].notes.append(_why_superseded(measurement, context))
@@ -175,7 +177,7 @@ def register(
     store.save_class_names({n: list(m.labels.class_names) for n, m in context.models.items()})
     for name, model in context.models.items():
         if model.first_records:
-            store.append(name, measurements[0].about.key, 0, model.first_records)
+            store.append(name, measurements[0].description.key, 0, model.first_records)
     return manifest
 
 
@@ -214,7 +216,7 @@ def _manifest(
         seed=context.settings.seed,
         data=data,
         models={name: model.entry for name, model in context.models.items()},
-        measurements={m.about.key: m.entry(context) for m in measurements},
+        measurements={m.description.key: m.entry(context) for m in measurements},
         auto_eps=context.auto_eps,
         invocations=[invocation],
     )

@@ -20,22 +20,24 @@ SAMPLE = 16  # the first images of the run's seeded order
 MOST_RADII = 5
 
 
-def breaking_radii(runner: LoadedModel, context: RunContext, norm: str) -> list[float]:
+def breaking_radii(loaded: LoadedModel, context: RunContext, norm: str) -> list[float]:
     """The least round radius at which quick PGD breaks each sampled image, if it breaks it."""
-    model, items = runner.module.name, context.items[:SAMPLE]
+    model, items = loaded.module.name, context.items[:SAMPLE]
     radii = parse_radii(NORMS[norm].round_radii, norm)
-    about = Description(study="auto", norm=norm, kind="radius", title="", method="", radii=radii)
+    description = Description(
+        study="auto", norm=norm, kind="radius", title="", method="", radii=radii
+    )
     run = partial(run_attack, QuickPGD.read({"norm": norm, "quick": True}), DEFAULT)
     unlabelled = [Sample(item, None) for item in items]
-    task = Task(model, about, run, items, Cost("", 0, 0), epsilons=radii, read=context.reader)
+    task = Task(model, description, run, items, Cost("", 0, 0), epsilons=radii, read=context.reader)
     outputs, samples = context.models[model].labels.outputs, []
-    for part, clean in replace(task, samples=unlabelled).batches(runner):
-        found = answers(runner, task.batch(part, clean), clean, MISCLASSIFICATION)
+    for part, clean in replace(task, samples=unlabelled).batches(loaded):
+        found = answers(loaded, task.batch(part, clean), clean, MISCLASSIFICATION)
         for sample, answer in zip(part, found, strict=True):
             label = outputs.get(sample.item.label, answer.prediction)
             samples.append(Sample(sample.item, label, answer.prediction))
     task = replace(task, samples=samples)
-    results = (result for results in run(runner, task) for result in results)
+    results = (result for results in run(loaded, task) for result in results)
     broken = ([record.eps or 0 for record in result.records if record.attack] for result in results)
     return [min(radii) for radii in broken if radii]
 

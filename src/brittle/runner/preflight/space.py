@@ -109,9 +109,9 @@ def space_notes(checkpoint: Checkpoint, context: RunContext) -> Iterator[str]:
         )
 
 
-def preprocessing_cost(runner: LoadedModel, context: RunContext) -> str:
+def preprocessing_cost(loaded: LoadedModel, context: RunContext) -> str:
     """Compare the model's clean answers under its own preprocessing and under the run's."""
-    checkpoint, reader = runner.module.checkpoint, context.reader
+    checkpoint, reader = loaded.module.checkpoint, context.reader
     source, space, items = reader.source, reader.space, context.items[:COST_IMAGES]
     shape = (space.shape[0], *(checkpoint.size or space.shape[1:]))
     # Tensors of the model's size have been through its pipeline already.
@@ -123,15 +123,15 @@ def preprocessing_cost(runner: LoadedModel, context: RunContext) -> str:
 
     @torch.no_grad()
     def answers(space: ImageSpace) -> torch.Tensor:
-        batches = map(replace(reader, space=space), chunks(items, runner.batch_size))
+        batches = map(replace(reader, space=space), chunks(items, loaded.batch_size))
         return torch.cat(
-            [runner.judge(torch.stack(b).to(runner.device)).argmax(1) for b in batches]
+            [loaded.judge(torch.stack(b).to(loaded.device)).argmax(1) for b in batches]
         )
 
     ours, theirs = answers(space).cpu(), answers(own).cpu()
     cost = f"that changes {(ours != theirs).sum()} of its answers"
     if reader.source.labelled:
-        outputs = context.models[runner.module.name].labels.outputs
+        outputs = context.models[loaded.module.name].labels.outputs
         labels = torch.tensor([outputs[item.label] for item in items])
         cost = f"it gets {(ours == labels).sum()} right, and {(theirs == labels).sum()} its own way"
     return (
