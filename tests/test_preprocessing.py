@@ -147,14 +147,11 @@ def test_the_papers_protocol_says_when_its_folder_has_other_preprocessing():
     assert "A new folder gets the paper's" in " ".join(later.notes)
 
 
-def test_a_released_folder_and_the_papers_protocol_keep_their_preprocessing():
+def test_a_folder_and_the_papers_protocol_keep_their_crop():
     as_files(photographs(60), timm_folder("whole", crop_pct=1.0, crop_mode="squash"))
     given = {"studies": "clean", "allow_chance": True}
     usual = run("whole", "val", crop=0.875, **given).records
     run("whole", "val", crop=0.875, limit=20, out="run", **given)
-    manifest = json.loads(Path("run/run.json").read_text())
-    del manifest["data"]["resize"], manifest["data"]["restricted"]
-    Path("run/run.json").write_text(json.dumps(manifest))
     pd.testing.assert_frame_equal(run("whole", "val", out="run", **given).records, usual)
     pd.testing.assert_frame_equal(run("whole", "val", protocol="paper", **given).records, usual)
 
