@@ -65,6 +65,8 @@ def workshop(monkeypatch, few_rounds):
         "__name__": "__main__",
         "models": linear(),
         "data": data,
+        "model": linear(),
+        "held_out": data,
         "brittle": brittle,
         "torchattacks": torchattacks,
     }
@@ -77,7 +79,7 @@ def workshop(monkeypatch, few_rounds):
 def test_the_examples_run(page, workshop, command):
     for language, code in blocks(page):
         if language == "python":
-            with torch.no_grad():
+            with torch.set_grad_enabled(".backward()" in code):
                 exec(code, workshop)
         elif language == "toml":
             for name in ("ship.toml", "run.toml"):
