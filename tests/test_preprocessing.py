@@ -114,6 +114,8 @@ def test_a_model_alone_has_its_librarys_accuracy_and_one_that_shares_is_told_the
     right = round(60 * value(shared, "clean", "accuracy", "whole")[0])
     assert right < 55
     assert f"On the first 60, it gets {right} right, and 60 its own way." in shared.notes[0]
+    card = shared.scorecard.set_index("model")
+    assert (card.own_clean["whole"], card.clean["whole"]) == (1, pytest.approx(right / 60))
 
     joined = run(["whole", "centre"], "val", "clean", out="run", allow_chance=True)
     assert "images were squashed" in joined.methods

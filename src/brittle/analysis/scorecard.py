@@ -97,6 +97,8 @@ def _met_less(result: Curve | Grid) -> set[str]:
 def _measured(view: Analysis) -> Iterator[Column]:
     if view.has_clean and view.manifest.data.labelled:
         yield Column("clean", "Clean", "share", entries(view, view.clean, "accuracy"))
+        if own := _own_clean(view):
+            yield Column("own_clean", "Clean, own preprocessing", "share", own)
     for worst in view.worst_cases:
         norm, title = worst.description.norm, NORMS[worst.description.norm].title
         for radius in filter(None, worst.radii):
@@ -143,6 +145,18 @@ def entries(
         row.model: Entry(row.value, row.low, row.high, mark(row.model), deviation_in(row))
         for row in values.itertuples()
     }
+
+
+def _own_clean(view: Analysis) -> dict[str, Entry]:
+    """Each row's clean accuracy under its own preprocessing, where the run's is another."""
+    found = {}
+    for name, members in view.members.items():
+        counts = [own for member in members if (own := view.manifest.models[member].own_clean)]
+        if len(counts) == len(members):
+            share = fmean(own.right / own.images for own in counts)
+            images = min(own.images for own in counts)
+            found[name] = Entry(share, *wilson(share * images, images))
+    return found
 
 
 def _weakest_classes(view: Analysis) -> dict[str, Entry]:

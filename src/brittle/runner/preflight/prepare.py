@@ -150,10 +150,11 @@ def _try_model(
     if before and name in before.models:
         check_model(context.store.name, name, before.models[name], info.entry)
         info.entry.preprocessing_cost = before.models[name].preprocessing_cost
+        info.entry.own_clean = before.models[name].own_clean
     retry_until_it_fits(lambda: try_clean(loaded, context, clean), loaded)
-    if info.first_records or not info.entry.preprocessing_cost:
+    if info.first_records or not info.entry.own_clean:
         cost = retry_until_it_fits(lambda: preprocessing_cost(loaded, context), loaded)
-        info.entry.preprocessing_cost = cost
+        info.entry.preprocessing_cost, info.entry.own_clean = cost
     info.entry.batch_size = loaded.batch_size
     return loaded
 

@@ -15,7 +15,7 @@ from brittle.data.source import Source
 from brittle.data.stream import Survey
 from brittle.models.classifier import Checkpoint
 from brittle.models.preprocessing import Preprocessing
-from brittle.store.manifest import DataEntry
+from brittle.store.manifest import DataEntry, OwnClean
 from brittle.store.merging import check_same, refuse
 from brittle.studies.context import RunContext
 from brittle.studies.task import LoadedModel
@@ -109,7 +109,7 @@ def space_notes(checkpoint: Checkpoint, context: RunContext) -> Iterator[str]:
         )
 
 
-def preprocessing_cost(loaded: LoadedModel, context: RunContext) -> str:
+def preprocessing_cost(loaded: LoadedModel, context: RunContext) -> tuple[str, OwnClean | None]:
     """Compare the model's clean answers under its own preprocessing and under the run's."""
     checkpoint, reader = loaded.module.checkpoint, context.reader
     source, space, items = reader.source, reader.space, context.items[:COST_IMAGES]
@@ -117,9 +117,9 @@ def preprocessing_cost(loaded: LoadedModel, context: RunContext) -> str:
     # Tensors of the model's size have been through its pipeline already.
     unsized = source.kind in ("tensors", "dataset") and (source.shape or shape)[1:] != shape[1:]
     if not (checkpoint.preprocessing and (unsized or _photographs(source, context.settings))):
-        return ""
+        return "", None
     if (own := ImageSpace(shape, *checkpoint.preprocessing)) == space:
-        return ""
+        return "", None
 
     @torch.no_grad()
     def answers(space: ImageSpace) -> torch.Tensor:
@@ -129,15 +129,17 @@ def preprocessing_cost(loaded: LoadedModel, context: RunContext) -> str:
         )
 
     ours, theirs = answers(space).cpu(), answers(own).cpu()
-    cost = f"that changes {(ours != theirs).sum()} of its answers"
+    cost, clean = f"that changes {(ours != theirs).sum()} of its answers", None
     if reader.source.labelled:
         outputs = context.models[loaded.module.name].labels.outputs
         labels = torch.tensor([outputs[item.label] for item in items])
-        cost = f"it gets {(ours == labels).sum()} right, and {(theirs == labels).sum()} its own way"
-    return (
+        clean = OwnClean(right=int((theirs == labels).sum()), images=len(items))
+        cost = f"it gets {(ours == labels).sum()} right, and {clean.right} its own way"
+    text = (
         f"Its own library's images are {_described(own)}, and the run's are {_described(space)}. "
         f"On the first {len(items)}, {cost}."
     )
+    return text, clean
 
 
 def _described(space: ImageSpace) -> str:
