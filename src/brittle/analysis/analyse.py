@@ -66,11 +66,6 @@ class Analysis:
         self.all_attacks = [c for c in self.attacks + transfers if not c.description.is_control]
         self.worst_cases = worst_cases(clean, self.all_attacks)
         self.unions = unions(self.worst_cases)
-        self._convergence = {
-            c.description.key: convergence.by_effort(c, records)
-            for c in self.attacks
-            if c.description.adaptive
-        }
         self.norms = {result.description.norm for result in self.attacks + self.grids} - {""}
 
         self.groups = Groups(manifest, records.clean)
@@ -166,8 +161,7 @@ class Analysis:
             yield from summary.png_rows(curve, records)
             if curve.description.counted:
                 yield from query_rows(curve, self.clean, records)
-            if curve.description.adaptive:
-                yield from self._convergence[curve.description.key].rows
+            yield from convergence.effort_rows(curve, records)
             if curve.description.kind == "classwise":
                 yield from class_rows(curve, self.classes)
         for grid in self.grids:
@@ -204,8 +198,8 @@ class Analysis:
             yield from convergence.weak_attacks(worst, self.all_attacks)
             if worst.description.norm not in self.manifest.auto_eps:
                 texts += convergence.uninformative_radii(worst, self.clean)
-        for found in self._convergence.values():
-            yield from found.notes
+        for curve in self.attacks:
+            yield from convergence.still_falling(curve, self.records)
         yield from (Note(text=text) for text in texts)
         yield from notes.class_notes(self.summary)
         yield from self.manifest.data.notes

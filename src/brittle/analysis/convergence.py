@@ -17,14 +17,21 @@ from brittle.store.manifest import Note
 EFFORTS = (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # as shares of the run's own
 BEFORE = "before"  # the condition of the point at which the search has spent nothing
 FALLING = 0.005  # of the images, lost in the last doubling of the effort
+MOST_EFFORT = 16.0  # that a run rises to by itself
 UNTOUCHED = 0.02  # of the images that are right when clean
 
 
-class Convergence(NamedTuple):
-    """What an adaptive cascade's lower efforts would have found."""
+class Fall(NamedTuple):
+    """What the last doubling of an adaptive cascade's effort cost one model, where it cost most."""
 
-    rows: list[Row]
-    notes: list[Note]
+    effort: float
+    radius: float
+    lost: int
+    images: int
+
+    @property
+    def goes_on(self) -> bool:
+        return self.lost > max(1, FALLING * self.images)
 
 
 def _at_effort(
@@ -53,19 +60,22 @@ def _at_effort(
     return right.mask(spared, 1.0), pd.Series(passes, dtype=float)
 
 
-def by_effort(curve: Curve, records: Records) -> Convergence:
-    found, effort = Convergence([], []), curve.description.settings["effort"]
-    # A random model's searches never stop early, so they leave no trace to read.
-    for model in (model for model, scores in curve.models.items() if scores.selection is None):
-        rows, final = records.of(curve.description, model), curve.models[model].right
+def _traced(curve: Curve, records: Records) -> Iterator[tuple[str, float, pd.DataFrame]]:
+    """Yield each model whose lower efforts can be read, with its effort and its records."""
+    for model, scores in curve.models.items():
+        # A random model's searches never stop early, so they leave no trace to read.
+        if (effort := curve.description.effort_for(model)) and scores.selection is None:
+            yield model, effort, records.of(curve.description, model)
+
+
+def effort_rows(curve: Curve, records: Records) -> Iterator[Row]:
+    """Yield what an adaptive cascade's lower efforts would have found."""
+    for model, effort, rows in _traced(curve, records):
         for lower in (-1, *(part * effort for part in EFFORTS)):
-            right, passes = _at_effort(final, rows, lower)
+            right, passes = _at_effort(curve.models[model].right, rows, lower)
             name = BEFORE if lower < 0 else f"{lower:g}"
             for value in _effort_values(right, passes):
-                found.rows.append(row(curve.description, model, value, condition=name))
-            if lower == effort / 2:
-                found.notes.extend(_still_falling(curve, model, right))
-    return found
+                yield row(curve.description, model, value, condition=name)
 
 
 def _effort_values(right: pd.DataFrame, passes: pd.Series) -> Iterator[Value]:
@@ -73,16 +83,24 @@ def _effort_values(right: pd.DataFrame, passes: pd.Series) -> Iterator[Value]:
     yield Value("passes_by_effort", passes.mean(), *mean_interval(passes.to_numpy()), len(passes))
 
 
-def _still_falling(curve: Curve, model: str, at_half_effort: pd.DataFrame) -> Iterator[Note]:
-    lost = (at_half_effort - curve.models[model].right).sum()
-    if lost.max() > max(1, FALLING * len(at_half_effort)):
-        text = (
-            f"Its accuracy at {format_radius(lost.idxmax(), curve.description.norm)} is still "
-            f"falling: {lost.max():.0f} images were broken only in the last doubling of the "
-            f"effort. --set strong.effort={4 * curve.description.settings['effort']:g} goes on "
-            "from here."
-        )
-        yield Note(text=text, model=model, caution="still_falling")
+def last_falls(curve: Curve, records: Records) -> dict[str, Fall]:
+    falls = {}
+    for model, effort, rows in _traced(curve, records):
+        right = curve.models[model].right
+        lost = (_at_effort(right, rows, effort / 2)[0] - right).sum()
+        falls[model] = Fall(effort, lost.idxmax(), round(lost.max()), len(right))
+    return falls
+
+
+def still_falling(curve: Curve, records: Records) -> Iterator[Note]:
+    for model, fall in last_falls(curve, records).items():
+        if fall.goes_on:
+            text = (
+                f"Its accuracy at {format_radius(fall.radius, curve.description.norm)} is still "
+                f"falling: {fall.lost} images were broken only in the last doubling of the "
+                f"effort. --set strong.effort={4 * fall.effort:g} goes on from here."
+            )
+            yield Note(text=text, model=model, caution="still_falling")
 
 
 def weak_attacks(worst: Curve, attacks: Sequence[Curve]) -> Iterator[Note]:

@@ -73,7 +73,6 @@ def scored(rows: pd.DataFrame) -> pd.DataFrame:
 
 def complete(description: Description, rows: pd.DataFrame) -> pd.Index:
     """The images that have a record at every radius."""
-    rows = rows[rows.effort == description.effort] if description.adaptive else rows
     radii = rows.groupby("image").eps.nunique()
     return radii.index[radii >= len(description.epsilons)]
 
@@ -90,7 +89,8 @@ def measured(entry: MeasurementEntry, records: Records, order: pd.Index) -> Curv
     models = {}
     for model in entry.images:
         rows = records.of(entry, model)
-        if len(images := finished(order, complete(entry, rows))):
+        current = rows[rows.effort == entry.effort_for(model)] if entry.adaptive else rows
+        if len(images := finished(order, complete(entry, current))):
             models[model] = _scores(entry, rows, images)
     return Curve(entry, models)
 

@@ -36,6 +36,7 @@ class Description(BaseModel):
     gradient_free: tuple[str, ...] = ()  # those of them that need no gradient
     counted: str = ""  # for a query attack, the records' column that holds its count
     effort: float | None = None  # an adaptive cascade's; records of a lower one are redone
+    raised_efforts: dict[str, float] = {}  # of the models whose accuracy was still falling
     view: dict[str, Any] = {}  # what shapes its report, but not its records
     # Everything that its results depend on, besides the model, the images and the seed.
     settings: dict[str, Any] = {}
@@ -53,6 +54,10 @@ class Description(BaseModel):
     def adaptive(self) -> bool:
         """Whether it is an adaptive cascade, which has an effort."""
         return self.effort is not None
+
+    def effort_for(self, model: str) -> float | None:
+        """The effort that this model is searched at, if it is an adaptive cascade."""
+        return self.effort and max(self.effort, self.raised_efforts.get(model, 0))
 
     @property
     def is_gradient_free(self) -> bool:

@@ -113,6 +113,11 @@ def _study(entry: MeasurementEntry) -> str:
         settings.append(f"revision = {entry.revision}")
     listed = f" ({'; '.join(settings)})" if settings else ""
     how = f" {entry.method}" if entry.kind in DESCRIBED else ""
+    how += "".join(
+        f" On {model}, the effort rose to {effort:g} while accuracy was still falling."
+        for model, effort in entry.raised_efforts.items()
+        if effort == entry.effort_for(model)
+    )
     return f"{entry.heading} ran{at} on {counts} images{fitted}{listed}.{how}"
 
 

@@ -12,6 +12,7 @@ from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.report.page import write_report
 from brittle.runner.cache import ModelCache
 from brittle.runner.dispatch import Dispatcher, Pool
+from brittle.runner.effort import until_converged
 from brittle.runner.local import run_locally
 from brittle.runner.preflight.prepare import plan, prepare, register
 from brittle.runner.processes import ProcessPool
@@ -64,11 +65,11 @@ def _execute(settings: Settings, store: RunStore, display: Display) -> RunContex
         context.on_gpus = workers.pool.on_gpus if workers else device.type != "cpu"
         context.workers = workers.pool.size if workers else 1
         manifest = register(context, measurements, selection)
-        schedule = Schedule(context, measurements, manifest, display)
-        if workers:
-            workers.run(schedule)
-        else:
-            run_locally(schedule, cache, device)
+        for schedule in until_converged(Schedule(context, measurements, manifest, display)):
+            if workers:
+                workers.run(schedule)
+            else:
+                run_locally(schedule, cache, device)
     return context
 
 

@@ -79,7 +79,7 @@ class RunContext:
             done: dict[str, set[float]] = {}
             table = self.store.shard(model, description.key, shard, source)
             for row in table.select(["image", "eps", "effort"]).to_pylist():
-                if row["effort"] == description.effort:
+                if row["effort"] == description.effort_for(model):
                     done.setdefault(row["image"], set()).add(row["eps"])
             for item in items:
                 if item.id not in done:

@@ -2,16 +2,18 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from brittle.attacks.adaptive import History
 from brittle.attacks.search import Known, Plan, Problem, Results
 from brittle.attacks.strong import Strong
 from brittle.core.naming import file_stem
 from brittle.core.records import ImageResult, Record
+from brittle.data.source import Item
 from brittle.engine.rows import Image
 from brittle.studies.attack import AttackStudy
 from brittle.studies.base import StudyConfig
@@ -49,6 +51,7 @@ class StrongStudy(AttackStudy):
         )  # perhaps a user's attack, which is refused later
         if stored and stored.effort:  # a lower effort has nothing to add
             attack = attack.model_copy(update={"effort": max(attack.effort, stored.effort)})
+            description.raised_efforts = dict(stored.raised_efforts)
         description.effort = description.settings["effort"] = attack.effort
         description.method = (
             f"{attack.method()} Any example that FGSM or PGD had found in this run counts, with no "
@@ -61,11 +64,20 @@ class StrongStudy(AttackStudy):
             needs=attack.access,
             phase=Phase.REFINE,
             follows_eps=True,
+            may_raise_effort="effort" not in config.options,
         )
         return [measurement]
 
 
+@dataclass(kw_only=True)
 class StrongMeasurement(Measurement):
+    may_raise_effort: bool  # one that the user set is kept
+
+    def task(self, model: str, items: Sequence[Item], **changes: Any) -> Task:
+        effort = self.description.effort_for(model)
+        description = self.description.model_copy(update={"effort": effort})
+        return super().task(model, items, description=description, **changes)
+
     def load(self, context: RunContext, task: Task) -> Task:
         store, folder = context.store, f"searches/{self.description.key}/{file_stem(task.model)}"
         earlier = {i.id: Earlier(f"{folder}/{file_stem(i.id)}.json") for i in task.items}
@@ -90,6 +102,7 @@ class StrongMeasurement(Measurement):
 
 
 def _run(attack: Strong, model: LoadedModel, task: Task) -> Iterator[list[ImageResult]]:
+    attack = attack.model_copy(update={"effort": task.description.effort})
     if model.draws:
         return run_attack(attack, DEFAULT, model, task)
     problem = Problem(task.description.study, task.description.radii, model.outputs.classes)

@@ -140,8 +140,13 @@ def _check_same_revisions(now: list[Description], before: list[Description], old
 
 
 def _settings(attacks: list[Description]) -> Any:
-    # `eps` repeats the radii, in the order that they joined the run.
-    return {a.study: (a.settings | {"export": "", "eps": ""}, set(a.radii)) for a in attacks}
+    def alike(attack: Description) -> dict[str, Any]:
+        # `eps` repeats the radii, in the order that they joined the run.
+        settings = attack.settings | {"export": "", "eps": ""}
+        # From the default up, an effort only says where the accuracy stopped falling.
+        return settings | {"effort": min(attack.effort, 1)} if attack.effort else settings
+
+    return {attack.study: (alike(attack), set(attack.radii)) for attack in attacks}
 
 
 def _corruptions(run: Run, model: str, point: Point) -> Any:
