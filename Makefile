@@ -5,16 +5,21 @@ BIN := $(VENV)/bin
 # For the tests pip compiles nothing, so Python must keep what it compiles: torch and timm take 15 s.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test lint benchmark gpu
+.PHONY: demo dev test test-all lint benchmark gpu
 
 demo: $(VENV)/.brittle
 	$(BIN)/brittle demo
 
 dev: $(VENV)/.dev
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal \
+	--durations 30
+
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
-		--dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-all: $(VENV)/.dev
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

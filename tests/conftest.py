@@ -12,13 +12,25 @@ from toys import COLOUR_MODEL, colour_folders
 from brittle import cli
 from brittle.attacks.strong import LATER
 
-# The slowest files start first, so that no process is left to finish one of them alone.
-SLOWEST = "workers real_models paper autoattack every_attack release every_study run_folder"
+
+def _fail_if_unexpected(report):
+    """With BRITTLE_TEST_SKIPS set, as in CI, a skip must give one of the reasons that it lists."""
+    expected = os.environ.get("BRITTLE_TEST_SKIPS")
+    if expected is not None and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason not in expected.split(";"):
+            report.outcome, report.longrepr = "failed", f"An unexpected skip: {reason}"
+    return report
 
 
-def pytest_collection_modifyitems(items):
-    rank = {f"test_{name}": index for index, name in enumerate(SLOWEST.split())}
-    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_unexpected((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_unexpected((yield))
 
 
 @pytest.hookimpl(wrapper=True)
