@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 import torch
 from torch import nn
-from toys import Wrapped, labelled, linear, run_unanalysed, shortest
+from toys import Wrapped, labelled, linear, run_unreported, shortest
 
 from brittle.analysis.analyse import analyse
 from brittle.analysis.statistics import Difference
@@ -26,7 +26,7 @@ STUDIES = "fgsm,bandits,transfer,frequency,corruptions,universal"
 
 
 def stored(folder, models, data, studies, **arguments):
-    run_unanalysed(models, data, studies, out=folder, eps=0.05, **arguments)
+    run_unreported(models, data, studies, out=folder, eps=0.05, **arguments)
     return RunStore(DiskFiles(folder), "run")
 
 
@@ -154,7 +154,7 @@ def test_the_claim_on_classes(tmp_path):
     model = Wrapped(nn.Identity(), lambda _, x: -(120 * x[:, 0, 0, :1] - torch.arange(120)).abs())
     models = {f"{family}-0": {"model": model, "family": family} for family in FAMILIES}
     settings = {"classwise.steps": 1, "classwise.eps": 0.001}
-    run_unanalysed(models, (images, labels), "classwise", out="run", settings=settings)
+    run_unreported(models, (images, labels), "classwise", out="run", settings=settings)
     store = RunStore(DiskFiles(tmp_path / "run"), "run")
 
     def parts(chance, uneven):

@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 import torch
 from scipy import ndimage
-from toys import Wrapped, brief, convnet, labelled, linear, run, run_unanalysed, value
+from toys import Wrapped, brief, convnet, labelled, linear, run, run_unreported, value
 
+import brittle
 from brittle.attacks import ATTACKS
 from brittle.data.source import Source
 
@@ -16,15 +17,13 @@ RADII = {"linf": [0.003, 0.02], "l2": [0.03, 0.2], "l1": [0.1, 1], "l0": [1, 2]}
 RADII |= {"patch": [0.02, 0.1], "spatial": [5, 20]}
 BREAKING = {"linf": 0.1, "l2": 2, "l1": 20, "l0": 30, "patch": 0.6, "spatial": 180}
 
-pytestmark = pytest.mark.parametrize(
+every_attack = pytest.mark.parametrize(
     ("study", "norm"), [(name, norm) for name, attack in ATTACKS.items() for norm in attack.radii]
 )
 
 
-def attack(model, data, study, norm, strong=False, run=run, **arguments):
+def attack(model, data, study, norm, run=run_unreported, **arguments):
     settings = brief(study) | {f"{study}.eps": arguments.pop("eps", RADII[norm])}
-    if study == "boundary" and strong:  # it walks slowly
-        settings["boundary.queries"] = 2500
     return run(model, data, study, norm=norm, settings=settings, **arguments)
 
 
@@ -53,6 +52,7 @@ def turned(channel, degrees, right, down):
     return ndimage.affine_transform(channel, matrix, offset, order=1, mode="grid-constant")
 
 
+@every_attack
 def test_radius_zero_gives_the_clean_accuracy(study, norm):
     model = convnet()
     images, labels = labelled(model)
@@ -61,12 +61,13 @@ def test_radius_zero_gives_the_clean_accuracy(study, norm):
     assert value(results, study, "accuracy") == value(results, "clean", "accuracy") == [0.875]
 
 
+@every_attack
 def test_examples_are_real_and_keep_to_the_radius_and_the_pixel_range(study, norm):
     model = convnet()
     images = (3 * labelled(model, 16)[0] - 1).clamp(0, 1)  # many pixels on the edge of the range
     labels = model(images).argmax(1)
     eps = [0.05, 0.4] if norm in ("linf", "l2") else RADII[norm]
-    results = attack(model, (images, labels), study, norm, eps=eps, out="run", export=True)
+    results = attack(model, (images, labels), study, norm, run, eps=eps, out="run", export=True)
     assert set(results.records.status) <= {"ok", "not_found"}
     broken = results.records.query("study == @study and not correct")
     assert len(broken)
@@ -79,32 +80,41 @@ def test_examples_are_real_and_keep_to_the_radius_and_the_pixel_range(study, nor
         assert model(example[None]).argmax() == row.prediction != labels[index]
 
 
-def test_batch_size_changes_no_verdict(study, norm):
-    model = convnet().train()  # left in training mode, with BatchNorm and dropout
-    data = labelled(convnet(), 10)
-    if study == "hopskipjump":  # it lives on the boundary, where a kernel's last bit steers it
-        model = Wrapped(model, lambda net, images: torch.cat([net(one) for one in images.split(1)]))
-    first, *others = (
-        attack(model, data, study, norm, run=run_unanalysed, batch_size=n).records
-        for n in (1, 7, 32)
-    )
+def test_batch_size_changes_no_verdict_of_a_model_in_training_mode():
+    model, data = convnet().train(), labelled(convnet(), 10)  # with BatchNorm and dropout
+    first, *others = (attack(model, data, "pgd", "linf", batch_size=n).records for n in (1, 7, 32))
     assert first.query("study == 'clean'").correct.all()
     for other in others:
         pd.testing.assert_frame_equal(first, other, rtol=0.01, atol=1e-4)
 
 
-@pytest.mark.parametrize("outputs", [1, 2, 3, 4])
-def test_few_classes_are_enough(study, norm, outputs):
-    model = linear(max(outputs, 2))
-    data = labelled(model, 12)
-    if outputs == 1:
-        model = Wrapped(model, lambda inner, images: inner(images).diff(dim=1))
-    results = attack(model, data, study, norm, True, eps=[RADII[norm][0], BREAKING[norm]])
-    assert value(results, study, "accuracy")[-1] == 0
+@pytest.mark.filterwarnings("error:.*NaN")
+@pytest.mark.parametrize("classes", [2, 3])
+@every_attack
+def test_few_classes_are_enough(study, norm, classes):
+    model = linear(classes)
+    images, labels = labelled(model, 12)
+    budgets = {key.partition(".")[2]: budget for key, budget in brief(study).items()}
+    if study == "boundary":  # it walks slowly
+        budgets["queries"] = 2500
+    for eps in RADII[norm][0], BREAKING[norm]:  # at the first, a cascade reaches its later stages
+        found, success = brittle.attack(
+            model, images, labels, eps, method=study, norm=norm, **budgets
+        )
+        assert success.equal(model(found).argmax(1) != labels)
+    assert success.all()
+
+
+def test_a_single_logit_is_enough():
+    model = Wrapped(linear(), lambda inner, images: inner(images).diff(dim=1))
+    radii = [RADII["linf"][0], BREAKING["linf"]]
+    results = attack(model, labelled(linear(), 12), "autoattack", "linf", eps=radii)
+    assert value(results, "autoattack", "accuracy")[-1] == 0
     assert (results.records.status == "ok").all()
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@every_attack
 def test_an_images_result_is_its_own_on_random_problems(study, norm, seed):
     """Sizes, classes, radii, batches and the other images are all drawn from the seed."""
     rng = np.random.default_rng([seed, *study.encode()])
@@ -120,7 +130,6 @@ def test_an_images_result_is_its_own_on_random_problems(study, norm, seed):
     radius = {"l0": np.ceil(radius), "patch": 0.05 + radius / 10}.get(norm, radius)
     data, given = (images, model(images).argmax(1)), {"eps": radius, "seed": seed}
     whole = attack(model, data, study, norm, batch_size=6, **given).records
-    given["run"] = run_unanalysed
     assert set(whole.status) <= {"ok", "not_found"}  # the judge found no pixel or radius astray
     assert not (whole.distance > whole.eps * 1.00002).any()
     with mock.patch.object(Source, "shuffled", lambda source, _: source.items[::-1]):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from toys import Wrapped, labelled, rowwise, run, run_unanalysed, seeded, shortest
+from toys import Wrapped, labelled, rowwise, run_unreported, seeded, shortest
 
 from brittle.runner.memory import probe_pixels
 from brittle.studies import STUDIES
@@ -22,20 +22,18 @@ OTHER_RADII = {
     "spatial": ([4, 20], [2, 10, 40]),
 }
 
-pytestmark = [
-    pytest.mark.parametrize("study", STUDIES),
-    pytest.mark.filterwarnings("ignore::UserWarning"),
-]
+WITH_RADII = [name for name, study in STUDIES.items() if "eps" in {s.key for s in study.settings()}]
+
+every_study = pytest.mark.parametrize("study", STUDIES)
 
 
 @pytest.fixture(autouse=True)
-def _no_report_and_a_short_trial(monkeypatch):
-    monkeypatch.setattr("brittle.runner.comparison.write_report", lambda *_: None)
+def _a_short_trial(monkeypatch):
     monkeypatch.setattr("brittle.runner.preflight.models.TRIAL_IMAGES", 2)
     monkeypatch.setattr("brittle.runner.preflight.models.TIMED_PASSES", 0)  # made only once
 
 
-def counted(study, models="ab", stop_after=None, settings=(), run=run_unanalysed, **arguments):
+def counted(study, models="ab", stop_after=None, settings=(), **arguments):
     """The records of one command, and how many images it passed through its models."""
     passes = []
 
@@ -47,7 +45,7 @@ def counted(study, models="ab", stop_after=None, settings=(), run=run_unanalysed
         return net(images)
 
     named = {name: Wrapped(rowwise(ord(name) - ord("a")), forward) for name in models}
-    results = run(
+    results = run_unreported(
         named, DATA, study, settings=shortest() | dict(settings), batch_size=2, **arguments
     )
     return results.records, sum(passes)
@@ -64,6 +62,7 @@ def checking():
     return uninterrupted("clean")[1] // 2 - len(DATA[0])
 
 
+@every_study
 def test_a_stopped_run_resumes_and_then_has_nothing_left_to_do(study):
     expected, passes = uninterrupted(study)
     with pytest.raises(KeyboardInterrupt):
@@ -72,20 +71,22 @@ def test_a_stopped_run_resumes_and_then_has_nothing_left_to_do(study):
     pd.testing.assert_frame_equal(resumed, expected, check_exact=True)
     assert 2 * checking() < rest < passes
 
-    again, passes = counted(study, out="run", run=run)
+    again, passes = counted(study, out="run")
     pd.testing.assert_frame_equal(again, expected, check_exact=True)
     assert passes == 2 * checking()
 
 
+@every_study
 def test_a_run_grows_by_a_model_and_by_images_with_only_the_new_work(study):
     expected, passes = uninterrupted(study)
     first = counted(study, "a", limit=4, out="run")[1]
     second = counted(study, "ab", limit=4, out="run")[1]
-    grown, third = counted(study, "ab", out="run", run=run)
+    grown, third = counted(study, "ab", out="run")
     pd.testing.assert_frame_equal(grown, expected, check_exact=True)
     assert first + second + third == passes + 3 * checking()
 
 
+@every_study
 def test_it_runs_on_images_that_are_not_square(study):
     shape = (1, 8, 20) if len(study) % 2 else (3, 20, 8)
 
@@ -95,7 +96,7 @@ def test_it_runs_on_images_that_are_not_square(study):
 
     images = torch.rand(5, shape[0], 16, 40, generator=torch.Generator().manual_seed(0))
     models, size = {"a": build(0), "b": build(1)}, f"{shape[1]}x{shape[2]}"
-    results = run(
+    results = run_unreported(
         models,
         (images, torch.arange(5) % 4),
         study,
@@ -109,17 +110,16 @@ def test_it_runs_on_images_that_are_not_square(study):
     assert set(rows.model) == {"a", "b"} and set(rows.status) <= {"ok", "not_found"}
 
 
+@pytest.mark.parametrize("study", WITH_RADII)
 def test_added_radii_cost_only_their_own_work(study):
     key = f"{study}.eps"
-    if "eps" not in {s.key for s in STUDIES[study].settings()}:
-        pytest.skip("it has no radii")
     scale = 1 if "linf" in STUDIES[study].radii else 12
     first, added = [0.004 * scale, 0.02 * scale], [0.002 * scale, 0.01 * scale, 0.04 * scale]
     first, added = OTHER_RADII.get(study, (first, added))
     expected, _ = counted(study, settings={key: sorted(first + added)})
     alone = counted(study, settings={key: added})[1]
     counted(study, settings={key: first}, out="run")
-    grown, passes = counted(study, settings={key: added}, out="run", run=run)
+    grown, passes = counted(study, settings={key: added}, out="run")
     if study == "fgsm":  # one gradient serves a command's radii, so two commands take two
         assert grown.pop("queries").sum() == 2 * expected.pop("queries").sum()
     if (

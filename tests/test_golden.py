@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from toys import labelled, rowwise, run_unanalysed, shortest
+from toys import labelled, rowwise, run_unreported, shortest
 
 from brittle.attacks import ATTACKS
 from brittle.core.seeding import image_seed, keyed_seed
@@ -31,7 +31,7 @@ LISTS = (
 )
 IN_THE_PAPER = "fgsm,pgd,cw,deepfool,bandits,boundary,transfer,universal"
 COMMANDS = {
-    **{name: {"studies": name} for name in STUDIES},
+    **{name: {"studies": name} for name in STUDIES if name not in ATTACKS},
     **{
         f"{name}-{norm}": {
             "studies": name,
@@ -63,6 +63,24 @@ COMMANDS = {
         "settings": {"universal.fit_images": 0},
     },
 }
+DEFAULTS = {
+    "fgsm": ("linf", "0.1/255,0.3/255,0.5/255,1/255,3/255"),
+    "pgd": ("linf", "0.1/255,0.3/255,0.5/255,1/255,3/255"),
+    "apgd": ("linf", "4/255"),
+    "cw": ("l2", "0.1,0.25,0.5,1,3"),
+    "deepfool": ("l2", "0.1,0.25,0.5,1,3"),
+    "ddn": ("l2", "0.1,0.25,0.5,1,3"),
+    "fmn": ("linf", "0.1/255,0.3/255,0.5/255,1/255,3/255"),
+    "sigma_zero": ("l0", "1,2,5,20,50"),
+    "autoattack": ("linf", "4/255"),
+    "strong": ("linf", "0.1/255,0.3/255,0.5/255,1/255,3/255"),
+    "square": ("linf", "4/255"),
+    "bandits": ("l2", "5"),
+    "boundary": ("l2", "0.5,1,2,3,5"),
+    "hopskipjump": ("linf", "1/255,2/255,4/255,8/255,16/255"),
+    "patch": ("patch", "0.02,0.05"),
+    "spatial": ("spatial", "30"),
+}
 
 
 def records(name, out=None):
@@ -73,7 +91,7 @@ def records(name, out=None):
     labels[0] = (labels[0] + 1) % 4
     with warnings.catch_warnings(action="ignore"):
         models = {"a": rowwise(), "b": rowwise(1)}
-        table = run_unanalysed(
+        table = run_unreported(
             models, (images, labels), out=out if "export" in given else None, **given
         ).records
     table = table.drop(columns=[column for column in UNLESS_EMPTY if table[column].isna().all()])
@@ -97,6 +115,16 @@ def test_the_records_are_the_golden_ones(name):
     )
     # An effort divides by a difference of margins, which can be all rounding. Its inverse holds.
     pd.testing.assert_frame_equal(1 / found[efforts], 1 / golden[efforts], rtol=2e-3, atol=1e-3)
+
+
+def test_no_golden_is_left_over():
+    assert {file.stem for file in FOLDER.iterdir()} == set(COMMANDS)
+
+
+def test_each_attacks_default_norm_and_radii():
+    """The goldens choose their own, to suit the toy models."""
+    settings = {name: {s.key: s.default for s in STUDIES[name].settings()} for name in ATTACKS}
+    assert {name: (its["norm"], its["eps"]) for name, its in settings.items()} == DEFAULTS
 
 
 def test_a_seed_depends_on_its_key_and_on_the_types_in_it():

@@ -1,16 +1,13 @@
 """Small models and data whose right answers are known without Brittle."""
 
-from types import SimpleNamespace
-from unittest import mock
-
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
 
 import brittle
-from brittle.analysis.duplicates import Duplicates
-from brittle.analysis.records import Records
+from brittle.config.settings import gather_settings
+from brittle.runner.comparison import run_comparison
 from brittle.studies import STUDIES
 
 SIDE = 8
@@ -21,20 +18,14 @@ def run(models, data, studies="pgd", **arguments):
     return brittle.compare(models, data, studies, progress=False, **arguments)
 
 
-def run_unanalysed(*given, **arguments):
-    """A run with its records alone. The statistics are a third of a small run's time."""
+def run_unreported(models, data, studies="pgd", *, settings=None, **arguments):
+    """A run with no warnings and no report. Writing that is most of a small run's time."""
+    arguments.setdefault("device", "cpu")
+    gathered = gather_settings(models, None, settings, data=data, studies=studies, **arguments)
+    return brittle.Results(run_comparison(gathered, progress=False, report=False))
 
-    def only_records(store):
-        records = Records(store, store.manifest(), Duplicates(store.images()))
-        return SimpleNamespace(records=records, notes=[])
 
-    with mock.patch.multiple(
-        "brittle.runner.comparison",
-        analyse=only_records,
-        write_report=mock.DEFAULT,
-        _save_thumbnails=mock.DEFAULT,
-    ):
-        return run(*given, **arguments)
+run_unanalysed = run_unreported
 
 
 def seeded(build, seed=0):
