@@ -86,7 +86,7 @@ def test_the_papers_protocol_searches_in_fp32_whatever_was_asked_or_chosen_befor
 def test_loss_scaling_keeps_a_gradient_that_fp16_would_round_away():
     net = Wrapped(linear(), lambda inner, images: inner(images * 1e-3) * 1e-4)
     model, gradients = load_model("m", ModelSpec(model=net)), []
-    for copy in (model, Halved(model, "fp16")):
+    for copy in (model, Halved(load_model("m", ModelSpec(model=net)), "fp16")):
         images = labelled(linear(), 2)[0].requires_grad_()
         gradients.append(torch.autograd.grad(copy(images)[:, 0].sum(), images)[0])
     assert gradients[0].abs().max() < 2**-25  # half of fp16's smallest number

@@ -242,14 +242,6 @@ def test_a_timm_backbone_is_refused():
         load(timm.create_model("test_resnet", num_classes=0))
 
 
-def test_a_patched_forward_is_refused_since_it_would_run_the_original():
-    model = convnet().train()
-    original = model.forward
-    model.forward = lambda images: original(2 * images - 1)
-    with pytest.raises(BrittleError, match="forward was replaced"):
-        load(model)
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_torchscript_module_gives_the_same_verdicts():
     model = convnet()

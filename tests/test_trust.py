@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from toys import Wrapped, convnet, exact_distances, labelled, linear, run, value
 
 MODEL = linear(4)
@@ -92,21 +91,11 @@ def test_noise_in_evaluation_mode_is_marked_unreliable():
     flagged(lambda inner, images: inner(images + 0.003 * torch.randn_like(images)), "unreliable")
 
 
-def test_batch_statistics_are_marked_unreliable():
-    flagged(lambda f, x: f(x) - 0.3 * f(x).mean(0), "depends on the other images")
-
-
 def test_logits_that_overflow_leave_a_folder_that_resumes():
     model = Wrapped(linear(), lambda inner, images: 1e37 * inner(images))
     for _ in range(2):
         results = run(model, labelled(linear(), 8), "fgsm", out="run")
     assert "saturated" in results.verdict
-
-
-def test_a_sigmoid_is_not_taken_for_a_robust_logit():
-    model = nn.Sequential(linear(1), nn.Sigmoid())
-    with pytest.warns(UserWarning, match="ends in a sigmoid"):
-        assert "don't trust" in run(model, DATA[0], eps=0.2).verdict
 
 
 def test_an_image_with_a_nan_gradient_is_not_robust_in_the_worst_case():

@@ -1,5 +1,6 @@
 """Which of these image classifiers breaks first, and how sure are we?"""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -28,4 +29,8 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `brittle --help` doesn't wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'brittle' has no attribute {name!r}")
-    return getattr(import_module(_MODULES.get(name, "brittle.attacks.base")), name)
+    state = random.getstate()  # Rich draws from the caller's generator as it is imported
+    try:
+        return getattr(import_module(_MODULES.get(name, "brittle.attacks.base")), name)
+    finally:
+        random.setstate(state)

@@ -101,7 +101,7 @@ def attack(
     device = borrowed.device
     with true_fp32(device), fixed_randomness(device, seed):
         clean = images.detach().to(device, torch.float32).clamp(0, 1).contiguous()
-        with in_evaluation_mode(borrowed, clean[:2]):
+        with in_evaluation_mode(borrowed, clean, alone=batch_size == 1):
             size = batch_size or default_batch_size(device, clean.shape[1:])
             wrapped, keys = Model(borrowed, clean[:2], size, may_copy=False), content_keys(clean)
             aims = _classes("labels", labels, len(clean), wrapped.outputs.classes)

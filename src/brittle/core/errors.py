@@ -30,5 +30,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Recognise an out-of-memory error. Most allocators show it only in the message."""
     words: tuple[str, ...] = ("out of memory", "can't allocate memory", "not enough memory")
     words += ("ALLOC_FAILED", "ALLOCATION_FAILED")  # from cuBLAS and cuDNN
+    words += ("unable to find an engine",)  # when the workspace of no cuDNN plan fits
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return named or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))

@@ -1,23 +1,21 @@
 """Faster copies of a network for the search, each kept only if it computes the same function."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from brittle.core.errors import is_out_of_memory
 from brittle.core.records import Precision
+from brittle.engine.gradients import differentiate
 from brittle.models.classifier import Classifier
-from brittle.models.own import clone
+from brittle.models.copying import HALF_SLACK, TOLERANCE, faithful_copy, unless_it_fails
+from brittle.models.parts import reach
+from brittle.models.state import same_draws
 
-LOGIT_TOLERANCE = 1e-3
 # Rounding flips a few ReLUs, so gradients differ more than logits do.
 GRADIENT_TOLERANCE = 0.1
-HALF_SLACK = 100  # times those: enough to tell rounding from a copy that overflowed
 HALVES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # fp16 would round a pixel's gradient to zero. Larger factors overflow in common networks.
 LOSS_SCALE = 256
@@ -49,11 +47,11 @@ class _ScaleGradient(torch.autograd.Function):
 
 
 class Halved(nn.Module):
-    """A copy whose network is in half precision. Its resize and normalisation stay in fp32."""
+    """Converts a copy's network to half precision. Its resize and normalisation stay in fp32."""
 
     def __init__(self, model: nn.Module, precision: Precision) -> None:
         super().__init__()
-        self.model, self.scale = clone(model), LOSS_SCALE if precision == "fp16" else 1
+        self.model, self.scale = model, LOSS_SCALE if precision == "fp16" else 1
         for part in self.model.modules():
             if isinstance(part, Classifier):
                 part.network.to(HALVES[precision])
@@ -82,12 +80,28 @@ class Compiled(nn.Module):
         return logits if pixels.requires_grad else logits.detach()
 
 
+class Sealed(nn.Module):
+    """Calls a model, but shows none of its layers, so that nothing sets their mode or weights."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.call = model.__call__
+        # Libraries of attacks read a model's device off its first parameter.
+        self.anchor = nn.Parameter(torch.zeros((), device=device), requires_grad=False)
+        self.eval()
+
+    def forward(self, pixels: Tensor) -> Any:
+        return self.call(pixels)
+
+
 def tune(model: nn.Module, probe: Tensor) -> Tuned:
     # One convolution is a patch embedding, with nothing to gain from either change.
     if sum(isinstance(part, nn.Conv2d) for part in model.modules()) > 1:
         for fold, channels_last in ((True, True), (True, False), (False, True)):
-            with _unless_it_fails():
-                candidate, changes = clone(model), []
+            with unless_it_fails():
+                if (candidate := faithful_copy(model, probe)) is None:
+                    break
+                changes = []
                 if fold and _fold_batch_norms(candidate, probe):
                     changes.append("batch norms folded")
                 if channels_last:
@@ -99,16 +113,17 @@ def tune(model: nn.Module, probe: Tensor) -> Tuned:
 
 
 def halved(model: nn.Module, precision: Precision, probe: Tensor) -> nn.Module | None:
-    with _unless_it_fails():
-        if same_function(model, candidate := Halved(model, precision), probe, HALF_SLACK):
-            return candidate
+    with unless_it_fails():
+        if (copy := faithful_copy(model, probe)) is not None:
+            candidate = Halved(copy, precision)
+            return candidate if same_function(model, candidate, probe, HALF_SLACK) else None
     return None
 
 
 def compiled(
     model: nn.Module, precision: Precision, batch_size: int, probe: Tensor
 ) -> nn.Module | None:
-    with _unless_it_fails():
+    with unless_it_fails():
         candidate, slack = Compiled(model, batch_size), 1 if precision == "fp32" else HALF_SLACK
         batches = (probe[torch.arange(size) % len(probe)] for size in candidate.sizes)
         if all(same_function(model, candidate, batch, slack) for batch in batches):
@@ -116,13 +131,10 @@ def compiled(
     return None
 
 
-@contextmanager
-def _unless_it_fails() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a model's own code, and the compiler, raise all kinds
-        if is_out_of_memory(error):
-            raise
+def disposable(model: nn.Module, probe: Tensor) -> nn.Module:
+    """A copy for code that may change it, or else the model behind a wall."""
+    copy = faithful_copy(model, probe)
+    return Sealed(model, probe.device) if copy is None else copy
 
 
 def _fold_batch_norms(model: nn.Module, probe: Tensor) -> bool:
@@ -172,11 +184,11 @@ def _convolution_norm_pairs(
 def same_function(model: nn.Module, candidate: nn.Module, probe: Tensor, slack: float = 1) -> bool:
     def logits_and_gradient(network: nn.Module) -> tuple[Tensor, Tensor]:
         pixels = probe.clone().requires_grad_()
-        with torch.enable_grad():
+        with torch.enable_grad(), same_draws(reach(network).generators, probe.device):
             logits = network(pixels)
-            return logits.detach(), torch.autograd.grad(logits.amax(1).sum(), pixels)[0]
+            return logits.detach(), differentiate(logits.amax(1), pixels)
 
-    tolerances = (min(slack * each, 0.9) for each in (LOGIT_TOLERANCE, GRADIENT_TOLERANCE))
+    tolerances = (min(slack * each, 0.9) for each in (TOLERANCE, GRADIENT_TOLERANCE))
     pairs = zip(logits_and_gradient(model), logits_and_gradient(candidate), tolerances, strict=True)
     return all((found - exact).norm() <= share * exact.norm() for exact, found, share in pairs)
 

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from brittle.attacks.base import Attack
 from brittle.core.generators import randomness_restored
 from brittle.core.records import Precision, SearchPrecision
-from brittle.engine.copies import Tuned, compiled, halved, tune
+from brittle.engine.copies import Tuned, compiled, disposable, halved, tune
 from brittle.models.draws import Draws
-from brittle.models.own import clone
 
 logger = logging.getLogger(__name__)
 
@@ -84,10 +83,11 @@ class Model(Generic[N]):
 
     def disposable(self) -> nn.Module:
         """A copy of the model as searches see it, for code that may change it."""
+        module = disposable(self.module, self.probe)
         if self.surrogate is None and not self.outputs.are_probabilities:
-            return clone(self.module)
-        surrogate = None if self.surrogate is None else clone(self.surrogate)
-        return _AsSearched(replace(self, module=clone(self.module), surrogate=surrogate)).eval()
+            return module
+        surrogate = None if self.surrogate is None else disposable(self.surrogate, self.probe)
+        return _AsSearched(replace(self, module=module, surrogate=surrogate)).eval()
 
     def search(
         self, pixels: Tensor, copy: Copy, seeds: Callable[[], Sequence[int]]

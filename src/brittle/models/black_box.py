@@ -1,6 +1,7 @@
 """Models that can only be asked: ONNX files and plain Python callables."""
 
 import hashlib
+import mmap
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from brittle.core.access import Access
 from brittle.core.errors import BrittleError
 from brittle.models.classifier import Checkpoint
+from brittle.models.lent import Lent
 from brittle.models.outputs import parts_of
 
 ONNX_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
@@ -23,7 +25,7 @@ class BlackBox(nn.Module):
 
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
         super().__init__()
-        self.function = function
+        self.function = function if isinstance(function, OnnxRunner) else Lent(function)
 
     def forward(self, pixels: Tensor) -> Any:
         if isinstance(self.function, OnnxRunner):
@@ -119,5 +121,7 @@ def from_onnx(file: Path) -> Checkpoint:
     checkpoint.channels_last = loaded.channels_last
     with file.open("rb") as content:
         checkpoint.digest = hashlib.file_digest(content, "sha256").hexdigest()
+        with mmap.mmap(content.fileno(), 0, access=mmap.ACCESS_READ) as graph:
+            checkpoint.quantised = graph.find(b"DynamicQuantize") >= 0
     checkpoint.caution = "An ONNX file doesn't say how it was normalised, so it gets plain pixels."
     return checkpoint

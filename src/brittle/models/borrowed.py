@@ -1,34 +1,37 @@
-"""A caller's own model, used where it is and handed back as it was."""
+"""The model of `brittle.attack`: the caller's own, with no copy and no preprocessing."""
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from brittle.core.errors import BrittleError, gist, is_out_of_memory
-from brittle.models.outputs import describe, logits_in
+from brittle.models.exported import Exported, is_exported
+from brittle.models.guarded import Guarded
+from brittle.models.lent import Lent, all_borrowed
+from brittle.models.outputs import describe, logits_in, without_unit_sides
+from brittle.models.settling import settle
 
 
-class Borrowed(nn.Module):
+class Borrowed(Guarded):
     """A model from fp32 pixels to fp32 logits, whatever its own dtype and kind of output."""
+
+    name = "The model"
 
     def __init__(self, model: Callable[[Tensor], Any], images: Tensor) -> None:
         super().__init__()
         # Each pass of this wrapper waits for the other processes, which may have stopped early.
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
-        self.model = model
-        like = next((p for p in self.parameters() if p.is_floating_point()), images)
-        self.device, self.dtype = like.device, like.dtype
+        if isinstance(model, nn.Module) and is_exported(model):
+            model = Exported(model)
+        self.network = lent = Lent(model)
+        self.device = lent.device or images.device
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def scores(self, pixels: Tensor) -> Tensor:
         try:
-            # Copied, since a model may change its input in place.
-            logits = logits_in(self.model(pixels.to(self.dtype, copy=True)), None)
+            logits = without_unit_sides(logits_in(self.network(pixels), None))
         except Exception as error:  # a model's own code raises all kinds
             if is_out_of_memory(error):
                 raise
@@ -40,33 +43,12 @@ class Borrowed(nn.Module):
                 f"The model returned {describe(logits)} for {len(pixels)} images. It must return "
                 "batch × class logits: alone, first in a tuple, or under the key 'logits'."
             )
-        # A single logit is the odds of class 1 against class 0.
-        return functional.pad(logits.float(), (1, 0)) if logits.shape[1] == 1 else logits.float()
+        return logits.to(pixels.device)
 
 
 @contextmanager
-def in_evaluation_mode(model: nn.Module, images: Tensor) -> Iterator[None]:
-    """Put every module that a pass calls in evaluation mode, on copies of its buffers.
-
-    One pass on `images` finds the modules that `model` reaches by a closure or a plain list.
-    """
-    seen: set[nn.Module] = set()
-    thread = threading.get_ident()
-
-    def freeze(module: nn.Module, _inputs: Any = None) -> None:
-        if module in seen or threading.get_ident() != thread:
-            return
-        parts = [part for part in module.modules() if part not in seen]
-        seen.update(parts)
-        for part in reversed(parts):  # undone from the top down, since `train` reaches children
-            undo.callback(part.train, part.training)
-            for name, buffer in part.named_buffers(recurse=False):
-                undo.callback(setattr, part, name, buffer)
-                setattr(part, name, buffer.clone())
-        module.eval()
-
-    with ExitStack() as undo:
-        freeze(model)
-        with nn.modules.module.register_module_forward_pre_hook(freeze), torch.no_grad():
-            model(images)
+def in_evaluation_mode(model: Borrowed, images: Tensor, alone: bool = False) -> Iterator[None]:
+    """Freeze and guard the model until the block ends. `alone` is for a batch size of 1."""
+    with all_borrowed(model):
+        settle(model, images[:1], alone)
         yield

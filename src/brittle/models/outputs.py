@@ -29,6 +29,12 @@ def logits_in(output: Any, key: int | str | None) -> Any:
     return parts[key]
 
 
+def without_unit_sides(logits: Any) -> Any:
+    """A convolutional head leaves its logits as batch × class × 1 × 1."""
+    is_map = isinstance(logits, Tensor) and logits.shape[2:] == (1, 1)
+    return logits.flatten(1) if is_map else logits
+
+
 def describe(output: Any) -> str:
     if parts := parts_of(output):
         return some_of([f"{key!r}: {describe(part)}" for key, part in parts.items()])
@@ -56,6 +62,23 @@ def find_logits(network: nn.Module, inputs: Tensor, output: Any, classes: int) -
             "the logits as 'output' in its options."
         )
     return rest[0]
+
+
+def check_rivals(output: Any, position: Any) -> None:
+    """Refuse a tuple in which another item of the same shape gives an image another class."""
+    chosen = logits_in(output, position)
+    for other in _widths(output):
+        if other == position or (rival := output[other]).shape != getattr(chosen, "shape", None):
+            continue
+        if chosen.shape[1] == 1:  # each is a logit, or else the rival is its sigmoid
+            differs = ((chosen > 0) != (rival > 0)) & ~torch.isclose(chosen.sigmoid(), rival)
+        else:
+            differs = rival.gather(1, chosen.argmax(1, keepdim=True)) < rival.amax(1, keepdim=True)
+        if differs.any():
+            raise BrittleError(
+                f"It returns several sets of logits, and items {position} and {other} give "
+                "different answers. Give the position of the right one as 'output' in its options."
+            )
 
 
 def _items(output: Any) -> list[tuple[int, Any]]:

@@ -4,10 +4,13 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+import torch
+
 from brittle.analysis.analyse import Analysis, analyse
 from brittle.analysis.mistakes import differing_images
 from brittle.config.settings import Settings
 from brittle.core.errors import BrittleError
+from brittle.core.generators import randomness_restored
 from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.report.page import write_report
 from brittle.runner.cache import ModelCache
@@ -28,7 +31,8 @@ def run_comparison(settings: Settings, progress: bool, report: bool = True) -> A
     if settings.export and not settings.out:
         raise BrittleError("Exported examples need a folder to go to. Give out= as well.")
     folder = locked(settings.out.expanduser()) if settings.out else nullcontext(MemoryFiles())
-    with folder as files, Display(progress) as display, _old_objects_frozen():
+    generators = randomness_restored(torch.device("cpu"))  # libraries draw too, as Rich does
+    with generators, folder as files, Display(progress) as display, _old_objects_frozen():
         store = RunStore(files, str(settings.out or "this run"))
         context = _execute(settings, store, display)
         analysis = analyse(store)
@@ -59,7 +63,7 @@ def _execute(settings: Settings, store: RunStore, display: Display) -> RunContex
     if settings.distributed:
         display.status("Starting the workers")
         workers = Dispatcher(_pool(settings), settings, cache)
-    with workers or nullcontext(), true_fp32(device):
+    with cache, workers or nullcontext(), true_fp32(device), randomness_restored(device):
         context, measurements, selection = prepare(settings, planned, cache, device, store, display)
         context.hardware = workers.hardware() if workers else describe_device(device)
         context.on_gpus = workers.pool.on_gpus if workers else device.type != "cpu"

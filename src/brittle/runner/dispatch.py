@@ -20,7 +20,9 @@ from brittle.core.errors import BrittleError, gist
 from brittle.core.libraries import is_library
 from brittle.data.stream import ReadAhead
 from brittle.engine.device import default_batch_size
+from brittle.models.copying import TOLERANCE, answers, difference
 from brittle.runner.cache import ModelCache
+from brittle.runner.memory import probe_pixels
 from brittle.runner.schedule import Schedule, Scheduled
 from brittle.runner.worker import SentModel
 from brittle.store.run import SHARD
@@ -78,6 +80,7 @@ class Dispatcher:
         self.busy: dict[Future[Any], tuple[int, PendingTask]] = {}
         self.holds: dict[int, str] = {}  # each worker's model
         self.pickled: dict[str, IO[bytes]] = {}  # in files, since all the models may not fit
+        self.answers: dict[str, Any] = {}  # against which a worker checks its copy
         self.devices: dict[str, None] = {}
 
     def __enter__(self) -> Self:
@@ -144,12 +147,17 @@ class Dispatcher:
         pending.attempts += 1
 
     def _model(self, name: str, context: RunContext) -> SentModel:
+        shape = context.reader.space.shape
         if name not in self.pickled:
             self.pickled[name] = self.leaving.enter_context(TemporaryFile())  # noqa: SIM115
-            self.pickled[name].write(_pickle(self.cache.get(name).cpu()))
+            model = self.cache.get(name).cpu()
+            self.pickled[name].write(_pickle(model))
+            probe = probe_pixels(shape, torch.device("cpu"))
+            first, second = (answers(model, probe) for _ in range(2))
+            self.answers[name] = first.numpy() if difference(first, second) < TOLERANCE else None
         file = self.pickled[name]
         file.seek(0)
-        return SentModel(file.read(), context.reader.space.shape, self.settings.batch_size)
+        return SentModel(file.read(), self.answers[name], shape, self.settings.batch_size)
 
     def _wait(self) -> tuple[PendingTask | None, Any]:
         """Wait for a worker to start, finish or be lost. A lost one's task has no result."""

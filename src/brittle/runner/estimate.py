@@ -59,7 +59,7 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
     if settings.cluster:
         import_module("brittle.runner.cluster")  # which refuses if Ray is missing
     settings = settings.model_copy(update={"out": out, "workers": None, "cluster": None})
-    with Display(progress) as display, true_fp32(device):
+    with cache, Display(progress) as display, true_fp32(device):
         context, measurements, selection = prepare(settings, planned, cache, device, store, display)
         context.hardware, context.on_gpus = describe_device(device), device.type != "cpu"
         manifest = register(context, measurements, selection)

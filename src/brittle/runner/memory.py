@@ -6,10 +6,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from brittle.core.errors import BrittleError, is_out_of_memory
+from brittle.core.errors import BrittleError, gist, is_out_of_memory
 from brittle.engine.device import default_batch_size
 from brittle.engine.model import Model
+from brittle.models.choosing import Trial
 from brittle.models.classifier import Classifier
+from brittle.models.copying import unless_it_fails
 from brittle.models.draws import plan_draws
 from brittle.studies.task import LoadedModel
 
@@ -20,6 +22,12 @@ USABLE = 0.6  # of a GPU's free memory; the rest is for the search copies and th
 def probe_pixels(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """Two fixed images of noise."""
     return torch.rand((2, *shape), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def trial_on(image: Tensor, device: torch.device, batch_size: int | None) -> Trial:
+    """One of the run's images and one of noise, on which its models are verified."""
+    noise = probe_pixels(tuple(image.shape), device)[0]
+    return Trial(torch.stack([image.to(device), noise]), alone=batch_size == 1)
 
 
 def set_up(
@@ -45,16 +53,21 @@ def set_up(
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        raise BrittleError(
-            f"{classifier.name} doesn't fit on {device}. Free it, or use another."
-        ) from error
+        raise does_not_fit(classifier.name, device) from error
     return loaded
+
+
+def does_not_fit(name: str, device: torch.device) -> BrittleError:
+    return BrittleError(
+        f"{name} doesn't fit on {device}, even on one image or two. Free it, or use another."
+    )
 
 
 def _fit_batch(loaded: LoadedModel) -> None:
     """Lower the batch size to what the GPU can hold of this model's activations."""
     before = torch.cuda.memory_allocated(loaded.device)
-    with torch.enable_grad():
+    logits = loaded.outputs.of_probe
+    with torch.enable_grad(), unless_it_fails():  # a model with a NumPy step keeps no activations
         logits = loaded.logits(loaded.probe.clone().requires_grad_())
     an_image = (torch.cuda.memory_allocated(loaded.device) - before) / len(logits)
     torch.cuda.empty_cache()
@@ -71,10 +84,12 @@ def fits(work: Callable[[], object], loaded: LoadedModel) -> bool:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        cause = gist(error)  # cuDNN's message has other causes too
     if loaded.batch_size == 1:
         raise BrittleError(
             f"{loaded.module.name} runs out of memory even on one image at a time. Free the "
-            "device, or use another, and run the same command: it goes on from what was saved."
+            "device, or use another, and run the same command: it goes on from what was saved. "
+            + cause
         )
     loaded.halve_batch()  # out here, where the traceback no longer holds the tensors
     return False

@@ -10,7 +10,9 @@ import torch
 from brittle.core.errors import BrittleError, gist
 from brittle.data.source import Item
 from brittle.engine.device import choose_device, describe_device, true_fp32
-from brittle.runner.memory import retry_until_it_fits, set_up
+from brittle.models.copying import HALF_SLACK, TOLERANCE, answers, difference
+from brittle.models.lent import all_borrowed
+from brittle.runner.memory import probe_pixels, retry_until_it_fits, set_up
 from brittle.studies.task import LoadedModel
 
 
@@ -18,6 +20,7 @@ class SentModel(NamedTuple):
     """What a worker needs to load a model."""
 
     pickled: bytes
+    answers: Any  # the driver's for the probe, as an array, unless no seed fixes them
     shape: tuple[int, ...]
     batch_size: int | None
 
@@ -52,13 +55,22 @@ class Worker:
     def _load(self, model: SentModel) -> None:
         self.loaded = None  # before the next model loads
         classifier = _unpickle(model.pickled)
+        if model.answers is not None:
+            found = answers(classifier, probe_pixels(model.shape, torch.device("cpu")))
+            # Another processor's rounding may move a quantised or half-precision model that far.
+            if difference(torch.tensor(model.answers), found) > TOLERANCE * HALF_SLACK:
+                raise BrittleError(
+                    f"A worker's copy of {classifier.name} doesn't answer as the model does. Run "
+                    "it without --workers and --cluster."
+                )
         self.loaded = set_up(classifier, model.shape, self.device, model.batch_size)
 
     def _run(self, task: Any, pixels: dict[Item, Any]) -> TaskResult:
         loaded = self.loaded
         assert loaded is not None, "The driver sends a model with a worker's first task."
         task = replace(task, read=lambda items: [torch.tensor(pixels[item]) for item in items])
-        outputs = retry_until_it_fits(lambda: [*filter(None, task.run(loaded, task))], loaded)
+        with all_borrowed(loaded.module):
+            outputs = retry_until_it_fits(lambda: [*filter(None, task.run(loaded, task))], loaded)
         return TaskResult(outputs, loaded.tuning, loaded.batch_size)
 
 

@@ -226,7 +226,7 @@ def _behaviour(loaded: LoadedModel, pixels: Tensor) -> list[float]:
 
 def _trait_warnings(loaded: LoadedModel, pixels: Tensor) -> list[Note]:
     with torch.no_grad():
-        first, second, alone = (loaded.module(batch) for batch in (pixels, pixels, pixels[:1]))
+        first, second = (loaded.module(pixels) for _ in range(2))
     found = {}
     top = first[usable(first)].topk(2).values
     spread = top[:, 0] - top[:, 1]
@@ -236,20 +236,9 @@ def _trait_warnings(loaded: LoadedModel, pixels: Tensor) -> list[Note]:
             "results are unreliable. Set 'draws' in its options, such as 20, to average the "
             "attacks and the scores over that randomness."
         )
-    elif _differ(first[:1], alone):
-        found["batch_dependent"] = (
-            "Its output for an image depends on the other images of the batch, so its results are "
-            "unreliable. Look for batch statistics in evaluation mode."
-        )
     checkpoint = loaded.module.checkpoint
-    lone = torch.cat([first, loaded.outputs.of_probe])  # a single output follows a column of zeros
     if checkpoint.access is Access.LABELS:
         pass  # its scores are made up from its answers
-    elif lone.shape[1] == 2 and (lone[:, 0] == 0).all() and ((lone >= 0) & (lone <= 1)).all():
-        found["softmax"] = (
-            "Its single output stays between 0 and 1, but is read as a logit, so the class never "
-            "changes. If it ends in a sigmoid, remove that."
-        )
     elif checkpoint.access is Access.SCORES:
         pass  # the rest are about gradients
     elif loaded.outputs.are_probabilities:

@@ -16,14 +16,14 @@ from brittle.data import open_source
 from brittle.data.choices import Choices
 from brittle.data.stream import PixelReader
 from brittle.runner.cache import ModelCache
-from brittle.runner.memory import retry_until_it_fits, set_up
+from brittle.runner.memory import retry_until_it_fits, set_up, trial_on
 from brittle.runner.preflight.classes import match_labels, restricted
 from brittle.runner.preflight.images import Selection, select_images
 from brittle.runner.preflight.models import examine, try_clean
 from brittle.runner.preflight.radii import breaking_radii, spanning_radii
 from brittle.runner.preflight.space import new_space, preprocessing_cost, stored_space, wanted_by
 from brittle.runner.progress import Display
-from brittle.store.manifest import DataEntry, Invocation, Manifest, Note
+from brittle.store.manifest import Check, DataEntry, Invocation, Manifest, Note
 from brittle.store.merging import Fit, check_measurement, check_model, check_same, merge, refuse
 from brittle.store.run import RunStore
 from brittle.store.superseding import supersede
@@ -79,6 +79,7 @@ def prepare(
     reader = PixelReader(source, space, selection.survey.digests)
     context = RunContext(settings, store, reader, selection.items, stored)
     _validate(measurements, context)
+    cache.trial = trial_on(reader.one(selection.items[0]), device, settings.batch_size)
     chosen = before.auto_eps if before else {}
     breaking: dict[str, list[list[float]]] = {n: [] for n in settings.auto_norms if n not in chosen}
     for name in settings.models:
@@ -147,6 +148,7 @@ def _try_model(
     fingerprint, before = cache.fingerprints[name], context.store.manifest()
     info = retry_until_it_fits(lambda: examine(loaded, context, labels, fingerprint), loaded)
     context.models[name] = info
+    info.entry.checks += [Check(**finding._asdict()) for finding in loaded.module.findings]
     if before and name in before.models:
         check_model(context.store.name, name, before.models[name], info.entry)
         info.entry.preprocessing_cost = before.models[name].preprocessing_cost
