@@ -51,7 +51,7 @@ def expected_accuracy(l2_radius):
 
 def test_a_random_model_is_told_to_set_draws():
     with pytest.warns(UserWarning, match="Set 'draws'"):
-        run(noisy(), DATA, "clean")
+        run(noisy(), DATA, "fgsm")
 
 
 def test_every_study_and_the_worst_case_give_the_expected_accuracy():
@@ -202,7 +202,7 @@ def test_rounding_falls_to_the_bare_models_accuracy_with_a_surrogate(options):
 
 def test_without_one_the_warning_names_the_remedy():
     with pytest.warns(UserWarning, match="gradient was exactly zero.*'surrogate'"):
-        assert value(run(ROUNDED, ROUNDED_DATA, eps="4/255"), "pgd", "accuracy") == [1]
+        assert by_image(run(ROUNDED, ROUNDED_DATA, eps="4/255"), "pgd").all(axis=None)
 
 
 def test_the_real_model_is_the_one_judged():
@@ -210,7 +210,7 @@ def test_the_real_model_is_the_one_judged():
         LINEAR, lambda net, x: net((x + 0.5).floor() * 0 + 0.5) + torch.tensor([9, 0])
     )
     data = IMAGES[LABELS == 0], LABELS[LABELS == 0]
-    with pytest.warns(UserWarning, match="barely falls"):
+    with pytest.warns(UserWarning, match="the attacks are failing"):
         results = run(
             {"m": {"model": stubborn, "surrogate": LINEAR}}, data, eps=[0.1, 0.3], allow_chance=True
         )
@@ -337,7 +337,7 @@ def test_a_target_does_not_help_the_images_of_its_own_class(study):
 
 def test_a_surrogate_that_answers_otherwise_is_warned_of():
     with pytest.warns(UserWarning, match="surrogate gives its answer on only"):
-        run({"m": {"model": ROUNDED, "surrogate": convnet(seed=1)}}, ROUNDED_DATA, "clean")
+        run({"m": {"model": ROUNDED, "surrogate": convnet(seed=1)}}, ROUNDED_DATA, "fgsm")
 
 
 def test_a_surrogate_gets_the_normalisation_that_the_model_found_for_itself():

@@ -1,4 +1,4 @@
-"""Warnings that the attacks weren't enough, and radii that suit the models."""
+"""Signs that the attacks weren't enough, and radii that suit the models."""
 
 import json
 from pathlib import Path
@@ -26,13 +26,13 @@ def bump():
 
 
 @pytest.mark.parametrize("study", ["quick", "fgsm"])
-def test_weak_attacks_alone_are_warned_of_everywhere_but_fail_no_check(study, command):
+def test_weak_attacks_alone_are_noted_everywhere_but_fail_no_check(study, command):
     results = run(*bump(), study, eps="1/255,1.5/255", out="run")
     assert value(results, "worst_case", "accuracy")[0] == 1
     assert value(run(*bump(), "pgd", eps="1/255,1.5/255"), "worst_case", "accuracy") == [0, 0]
     words = "Only weak attacks ran at L∞ 1/255"
-    assert f"Warning: {words}" in command("report", "run")[1]
-    assert f"Warning.</b> {words}" in Path("run/report.html").read_text(encoding="utf-8")
+    assert f"Note: {words}" in command("report", "run")[1]
+    assert f"<li>{words}" in Path("run/report.html").read_text(encoding="utf-8")
     code, out, _ = command("check", "run", "--eps", "1/255", "--min-accuracy", 0.9)
     assert (code, f"warn  {words}" in out) == (0, True)
 
@@ -49,13 +49,13 @@ def test_a_radius_that_a_thorough_attack_met_or_none_survived_is_not_warned_of()
 
 
 @pytest.mark.usefixtures("few_rounds")
-def test_a_curve_that_is_still_falling_is_warned_of_until_it_is_flat(command):
+def test_a_curve_that_is_still_falling_is_withheld_until_it_is_flat(command):
     given = {"models": {"m": rugged()}, "data": labelled(rugged(), 100), "eps": 0.008, "out": "run"}
-    with pytest.warns(UserWarning, match="m: Its accuracy at 0.008 is still falling"):
-        run(**given, studies="strong", settings={"strong.effort": 0.035})
-    assert (
-        "warn  m: Its accuracy at 0.008 is still" in command("check", "run", "--min-accuracy", 0)[1]
-    )
+    with pytest.warns(UserWarning, match="m: Its accuracy is still falling.* at 0.008"):
+        results = run(**given, studies="strong", settings={"strong.effort": 0.035})
+    assert list(results.metrics) == ["m/clean/accuracy"]
+    rule = "check", "run", "--min-accuracy", 0
+    assert (command(*rule)[0], command(*rule, "--allow", "still_falling")[0]) == (3, 0)
     notes = run(**given, studies="strong", settings={"strong.effort": 0.5}).notes
     assert not any("falling" in note for note in notes)
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from statsmodels.stats.proportion import proportion_confint
-from toys import Wrapped, labelled, linear, margins, reads_channel, run
+from toys import labelled, linear, margins, reads_channel, run
 
 from brittle.analysis.mistakes import confusions, differing_images
 from brittle.report import publication
@@ -59,21 +59,6 @@ def test_a_close_call_says_how_many_images_would_tell():
     verdict = run(MODELS, DATA, "fgsm", eps=0.05).verdict
     assert "holds longest" not in verdict
     assert re.search(r"robust against nearly: cannot tell.*about [\d,]+ more images", verdict)
-
-
-def test_masked_gradients_never_lead():
-    rounding = Wrapped(linear(), lambda net, x: net((255 * x).round() / 255))
-    results = run({"plain": linear(), "rounding": rounding}, labelled(linear()), "pgd", out="run")
-    card = results.scorecard
-    assert card.iloc[1].filter(regex="worst_case.*255$").mean() > 0.9
-    assert "holds longest" not in results.verdict
-    assert "rounding" not in set(results.comparisons.better)
-    assert list(card.model) == ["plain", "rounding"]
-    assert set(card.iloc[1].filter(regex="worst_case.*mark")) == {"distrusted"}
-    row = next(
-        r for r in Path("run/tables/results.tex").read_text().splitlines() if "rounding" in r
-    )
-    assert "textbf" not in row.split("&", 2)[2]
 
 
 def test_without_labels_nothing_is_called_right():
@@ -142,15 +127,6 @@ def test_a_model_that_met_fewer_attacks_comes_last():
     card = run({"accurate": MODELS["accurate"]}, DATA, "fgsm,pgd", eps=0.05, out="run").scorecard
     assert list(card.model) == ["accurate", "robust"]
     assert list(card.filter(regex="worst_case.*mark").iloc[:, 0]) == ["", "distrusted"]
-
-
-def test_unkeyed_randomness_puts_the_clean_accuracy_in_doubt_and_masking_does_not():
-    models = {
-        "noisy": Wrapped(linear(), lambda net, x: net(x + 0.01 * torch.randn_like(x))),
-        "rounding": Wrapped(linear(), lambda net, x: net((255 * x).round() / 255)),
-    }
-    card = run(models, labelled(linear()), "fgsm").scorecard.set_index("model")
-    assert dict(card.clean_mark) == {"noisy": "distrusted", "rounding": ""}
 
 
 def test_the_latex_table_has_the_corruptions_mean():

@@ -141,14 +141,13 @@ def test_nan_harms_only_its_own_image(study):
         corner = batch[:, 0, 0, :1]
         return inner(batch) + 0 * corner.sqrt() + torch.where(corner == 1, torch.nan, 0)
 
-    with pytest.warns(UserWarning, match="On 2 of the images its logits or gradient were NaN"):
+    with pytest.warns(UserWarning, match="logits or gradient were NaN on 2 of the 30 images"):
         results = run(Wrapped(model, forward), (images, labels), study, eps=0.005)
     status = by_image(results, study, "status")[0.005]
     assert list(status[:3]) == ["numerical_failure", "numerical_failure", "ok"]
     robust = exact_distances(model, images, labels, "linf")[2:] > 0.005
-    row = results.summary.query("study == @study and metric == 'accuracy'").iloc[0]
-    assert (row.value, row.n) == (pytest.approx(robust.mean()), 28)
-    assert value(results, study, "failures") == [2]
+    assert list(by_image(results, study)[0.005][2:]) == list(robust)
+    assert np.isnan(value(results, study, "accuracy")).all()
 
 
 def hugging_face_resnet():

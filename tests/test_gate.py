@@ -76,7 +76,7 @@ def test_a_model_that_hides_its_gradient_does_not_pass(command):
     assert (
         command("check", "run", "--min-accuracy", 0.9, "--allow", "plateau,zero_gradient")[0] == 0
     )
-    assert "its gradient is zero" in Path("run/tables/worst_case-linf.tex").read_text()
+    assert "gradient was exactly zero" in Path("run/tables/worst_case-linf.tex").read_text()
 
 
 def test_a_small_study_does_not_hide_a_large_ones_failures(command):

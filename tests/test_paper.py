@@ -202,7 +202,7 @@ def test_a_model_without_results_or_with_a_warning_keeps_a_claim_open(paper):
     assert verdict().verdict == "supported"
     for study, reason in (
         ("clean", "blind has no results for PGD"),
-        ("pgd", "blind has a warning"),
+        ("pgd", "blind failed the check"),
     ):
         paper("--study", study, models=blind)
         assert (verdict().verdict, reason in verdict().evidence) == ("not decided", True)

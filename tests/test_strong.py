@@ -80,9 +80,8 @@ def test_a_masked_gradient_saves_no_image(mask):
     chosen = np.flatnonzero((distance > 0.3 * eps) & (distance < 0.75 * eps))[:30]
     results = run(Wrapped(model, MASKS[mask]), (images[chosen], labels[chosen]), "strong", eps=eps)
     assert value(results, "strong", "accuracy") == [0]
-    assert any("gradient-free attack broke" in note for note in results.notes) == (
-        mask not in ("scaled", "softmax")
-    )
+    checks = results.checks.set_index("name")
+    assert checks.passed["gradient_free"] == (mask in ("scaled", "softmax"))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -100,7 +99,7 @@ def test_a_nan_is_neither_robust_nor_fooled():
     images = DATA[0][:6].clone()
     images[0, 0, 0, 0] = 0
     model = Wrapped(MODEL, lambda net, x: net(x) + 0 * x[:, 0, 0, :1].sqrt())
-    with pytest.warns(UserWarning, match="On 1 of the images its logits or gradient were NaN"):
+    with pytest.warns(UserWarning, match="logits or gradient were NaN on 1 of the 6 images"):
         results = run(model, (images, model(images).argmax(1)), "strong", eps=1e-6)
     assert list(by_image(results, "strong", "status")[1e-6]) == ["numerical_failure"] + ["ok"] * 5
 

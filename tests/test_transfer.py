@@ -80,21 +80,21 @@ def test_models_of_two_sizes_share_one_image_space():
     assert rows.distance.max() == pytest.approx(16 / 255, abs=2e-7)
 
 
-def test_a_transferred_example_counts_in_the_worst_case_of_a_masked_model():
+def test_a_transferred_example_fools_a_masked_model():
     masked = Wrapped(FIRST, lambda net, images: net(images.detach()))
     with pytest.warns(UserWarning, match="masked: .* gradient was exactly zero"):
         results = run({"a": FIRST, "masked": masked}, (IMAGES, LABELS), "transfer", eps=0.01)
-    worst = results.summary.query("study == 'worst_case' and metric == 'accuracy'").value
-    assert worst.nunique() == 1
-    assert worst.iloc[0] < 0.3
+    rows = results.summary.query("study == 'transfer' and source == 'a' and metric == 'accuracy'")
+    assert list(rows.value) == [rows.value.iloc[0]] * 2
+    assert rows.value.iloc[0] < 0.3
 
 
 def test_a_nan_on_the_source_is_a_failure_on_every_target():
     def forward(net, images):
         return net(images) + 0 * (images[:, 0, 0, :1] - IMAGES[0, 0, 0, 0]).abs().sqrt()
 
-    with pytest.warns(UserWarning, match="NaN"):
-        results = run({"a": FIRST, "nan": Wrapped(FIRST, forward)}, (IMAGES, LABELS), "transfer")
+    results = run({"a": FIRST, "nan": Wrapped(FIRST, forward)}, (IMAGES, LABELS), "transfer")
+    assert results.checks.query("name == 'nan'").measured.str.contains("on 1 of the 60").all()
     failed = results.records.query("status != 'ok'")
     assert set(zip(failed.model, failed.source, failed.image.astype(int), strict=True)) == {
         ("a", "nan", 0),

@@ -1,10 +1,10 @@
-"""Models that look robust and aren't, each with its warning. Honest models get none."""
+"""Models that look robust and aren't fail a check. A right figure carries no warning."""
 
-from pathlib import Path
+import warnings
 
-import numpy as np
 import pytest
 import torch
+from torch import nn
 from toys import Wrapped, convnet, exact_distances, labelled, linear, run, value
 
 MODEL = linear(4)
@@ -14,21 +14,22 @@ TRUE_ACCURACY = (exact_distances(MODEL, *DATA, "linf") > RADIUS).mean()
 SHORT = {"autoattack.steps": 20, "autoattack.queries": 1500}
 
 
-class ZeroBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(_, images):
-        return images.clone()
+class OneHot(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = MODEL
 
-    @staticmethod
-    def backward(_, gradient):
-        return 0 * gradient
+    def forward(self, images):
+        logits = self.inner(images)
+        return (logits == logits.amax(1, keepdim=True)).float()
 
 
-def flagged(forward, message, studies="pgd", **arguments):
+def suspected(model, studies="pgd", **arguments):
+    """Run an odd model beside a plain one, and see that only the odd one fails a check."""
     arguments.setdefault("eps", RADIUS)
-    with pytest.warns(UserWarning, match="odd: ") as warnings:
-        results = run({"plain": MODEL, "odd": Wrapped(MODEL, forward)}, DATA, studies, **arguments)
-    assert any(message in str(warning.message) for warning in warnings)
+    with warnings.catch_warnings(action="ignore"):
+        results = run({"plain": MODEL, "odd": model}, DATA, studies, **arguments)
+    assert set(results.checks.query("not passed").model) == {"odd"}
     assert not any(note.startswith("plain") for note in results.notes)
     return results
 
@@ -41,75 +42,46 @@ def test_an_honest_model_gets_no_warning():
     assert not run(model, labelled(model), studies, eps=[0.002, 0.01], settings=settings).notes
 
 
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (lambda inner, images: inner(images).softmax(1), "probabilities, not logits"),
-        (lambda inner, images: 1000 * inner(images), "saturated"),
-    ],
-)
-def test_softmax_and_scaled_logits_give_the_plain_worst_case(forward, message):
-    results = flagged(forward, message, "pgd,autoattack", settings=SHORT)
-    assert value(results, "worst_case", "accuracy") == pytest.approx([TRUE_ACCURACY] * 2, abs=0.013)
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("forward", [lambda f, x: f(x).softmax(1), lambda f, x: 1000 * f(x)])
+def test_softmax_and_scaled_logits_give_the_plain_worst_case_and_no_warning(forward):
+    results = run(Wrapped(MODEL, forward), DATA, "pgd,autoattack", eps=RADIUS, settings=SHORT)
+    assert value(results, "worst_case", "accuracy") == pytest.approx([TRUE_ACCURACY], abs=0.013)
+    assert not results.notes
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda inner, images: inner(images.detach()),
-        lambda inner, images: inner(ZeroBackward.apply(images)),
-    ],
-)
-def test_a_blocked_backward_pass_is_beaten_by_square_and_never_ranked_plainly(forward):
-    results = flagged(forward, "masked gradients", out="run")
-    assert value(results, "pgd", "accuracy", "odd") == [1]
-    assert "don't trust odd's result yet: its gradient is zero" in results.verdict
-    assert "holds longest" not in results.verdict and "odd" not in set(results.comparisons.better)
-    assert results.comparisons.warning.str.contains("zero").any()
-    assert "Warning: odd: " in repr(results)
-    assert "masked gradients" in Path("run/report.html").read_text(encoding="utf-8")
-
-    results = flagged(forward, "a gradient-free attack broke", "square", out="run")
-    assert value(results, "worst_case", "accuracy", "odd")[0] == pytest.approx(
-        TRUE_ACCURACY, abs=0.03
-    )
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_model_that_shows_no_gradient_and_no_scores_has_no_figure_under_attack():
+    results = suspected(torch.jit.script(OneHot()))
+    assert results.records.query("model == 'odd'").correct.all()
+    assert {key for key in results.metrics if key.startswith("odd")} == {"odd/clean/accuracy"}
+    assert "odd's figure is withheld" in results.verdict and "holds longest" not in results.verdict
 
 
-def test_square_winning_inside_autoattack_is_flagged():
-    def misleading(inner, images):  # the right values, with the gradient reversed
-        return inner(2 * images.detach() - images)
-
-    results = flagged(misleading, "a gradient-free attack broke", "autoattack", settings=SHORT)
-    assert "square" in set(results.records.query("model == 'odd'").attack)
-
-
-def test_accuracy_that_doesnt_fall_is_flagged():
-    flagged(lambda f, x: f(2 * x.detach() - x), "barely falls from 0.01 to 0.05", eps=[0.01, 0.05])
-
-
-def test_noise_in_evaluation_mode_is_marked_unreliable():
-    flagged(lambda inner, images: inner(images + 0.003 * torch.randn_like(images)), "unreliable")
+def test_noise_in_evaluation_mode_is_found():
+    suspected(Wrapped(MODEL, lambda f, x: f(x + 0.003 * torch.randn_like(x))), "fgsm")
 
 
 def test_logits_that_overflow_leave_a_folder_that_resumes():
     model = Wrapped(linear(), lambda inner, images: 1e37 * inner(images))
     for _ in range(2):
         results = run(model, labelled(linear(), 8), "fgsm", out="run")
-    assert "saturated" in results.verdict
+    assert len(results.records.query("study == 'clean'")) == 8
 
 
 def test_an_image_with_a_nan_gradient_is_not_robust_in_the_worst_case():
     def forward(inner, images):
         return inner(images) + 0 * (images[:, 0, 0, :1] - images[:, 0, 0, :1].detach()).sqrt()
 
-    results = flagged(forward, "NaN", "pgd,square", settings={"square.queries": 50})
-    assert value(results, "worst_case", "accuracy", "odd") == [0]
-    assert value(results, "worst_case", "failures", "odd")[0] >= np.ceil(80 * TRUE_ACCURACY)
+    results = suspected(Wrapped(MODEL, forward), "pgd,square", settings={"square.queries": 50})
+    assert set(results.summary.query("condition == 'nan'").study) == {"pgd", "worst_case"}
+    assert "Its logits or gradient were NaN on 80 of the 80 images." in results.verdict
+    assert results.summary.query("study == 'square'").value.notna().all()
 
 
 def test_an_offset_or_a_masked_class_doesnt_hide_noise():
     offset = torch.tensor([50, 50, 50, -1e4])
-    flagged(lambda f, x: f(x + 0.003 * torch.randn_like(x)) + offset, "unreliable")
+    suspected(Wrapped(MODEL, lambda f, x: f(x + 0.003 * torch.randn_like(x)) + offset), "fgsm")
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

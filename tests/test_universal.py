@@ -168,4 +168,4 @@ def test_too_few_images_are_refused():
 def test_a_model_with_no_gradient_is_flagged():
     with pytest.warns(UserWarning, match="gradient was exactly zero"):
         results = universal(Wrapped(MODEL, lambda net, images: net(images.detach())))
-    assert np.isclose(errors(results)["net"], 0)
+    assert np.isnan(errors(results)["net"])

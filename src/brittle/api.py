@@ -56,11 +56,21 @@ class Results:
         return scorecard(self._analysis).frame()
 
     @property
+    def checks(self) -> pd.DataFrame:
+        """Every check of every model, with what it measured, as in tables/checks.md.
+
+        `outcome` is `passed`, `remedied` or `failed`. A failed check withholds the figures that
+        rest on it, and `setting` then says what decides it, if anything does.
+        """
+        return self._analysis.trust.frame()
+
+    @property
     def metrics(self) -> dict[str, float]:
         """Each model's headline figures by name, for a training logger.
 
         A key is MODEL/STUDY/NORM/RADIUS/METRIC, without the parts that don't apply. Accuracies are
-        shares, and a radius of 8/255 is written 8_255. A figure with no finite value is left out.
+        shares, and a radius of 8/255 is written 8_255. A figure that is withheld, or has no finite
+        value, is left out.
 
         Example:
             >>> brittle.compare({"net": net}, (images, labels), eps="8/255").metrics
@@ -80,7 +90,7 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        """What to know before trusting the numbers."""
+        """Which figures are withheld and why, and what else to know of the run."""
         return [str(note) for note in self._analysis.notes]
 
     def __repr__(self) -> str:

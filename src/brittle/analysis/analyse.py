@@ -7,18 +7,19 @@ from typing import Any, get_args
 
 import pandas as pd
 
-from brittle.analysis import convergence, notes, summary, trust
+from brittle.analysis import convergence, notes, summary, withholding
 from brittle.analysis.classes import class_rows, image_classes
 from brittle.analysis.comparisons import COLUMNS, Doubts, compare_models
 from brittle.analysis.curves import Curve, measured, rows_of, without_failed_attacks, worst_cases
 from brittle.analysis.duplicates import Duplicates
-from brittle.analysis.grids import Grid, grid_rows, gridded, hit_rows, transfer_curve, unscored
+from brittle.analysis.grids import grid_rows, gridded, hit_rows, transfer_curve, unscored
 from brittle.analysis.group_comparisons import compare_groups
 from brittle.analysis.groups import Groups
 from brittle.analysis.mce import mce_rows
 from brittle.analysis.queries import query_rows
 from brittle.analysis.records import Records
-from brittle.analysis.spectra import Spectra, spectra_of
+from brittle.analysis.spectra import spectra_of
+from brittle.analysis.trust import Result, Trust, unchecked
 from brittle.analysis.union import unions
 from brittle.core.errors import BrittleError
 from brittle.core.records import RELEASED, AttackKind, GridKind
@@ -26,19 +27,18 @@ from brittle.store.manifest import Manifest, MeasurementEntry, Note
 from brittle.store.perturbations import stored_universal
 from brittle.store.run import RunStore
 
-Result = Curve | Grid | Spectra  # one measurement's records, arranged for scoring
 
-
-def analyse(store: RunStore) -> "Analysis":
+def analyse(store: RunStore, withhold: bool = True) -> "Analysis":
+    """Read a run. Without `withhold` it keeps every figure, and the caller must ask its `trust`."""
     if (manifest := store.manifest()) is None:
         raise BrittleError(f"{store.name} has no run.json, so it is not a run folder.")
-    return Analysis(store, manifest)
+    return Analysis(store, manifest, withhold)
 
 
 class Analysis:
     """A run's records by study, and the summary, notes and paired tests computed from them."""
 
-    def __init__(self, store: RunStore, manifest: Manifest) -> None:
+    def __init__(self, store: RunStore, manifest: Manifest, withhold: bool = True) -> None:
         self.store, self.duplicates = store, Duplicates(store.images())
         self.manifest = manifest = self.duplicates.recounted(manifest)
         self.has_clean, self.images = manifest.data.kind != RELEASED, self.duplicates.distinct
@@ -71,10 +71,19 @@ class Analysis:
         self.groups = Groups(manifest, records.clean)
         self.members = {name: [name] for name in manifest.models}  # of each thing compared
         self.by_model, self.points = self, pd.DataFrame(columns=summary.COLUMNS)
-        self.summary = pd.DataFrame(self._rows(), columns=summary.COLUMNS)
-        self.notes = sorted(self._notes(), key=lambda note: (not note.check, not note.caution))
-        self.warnings = trust.warnings_by_model(self.notes)
-        self.masked = trust.masked(self.notes, self.worst_cases, self.attacks)
+        results: list[Result] = [*self.curves, *self.grids, *self.spectra]
+        self.trust = trust = Trust(manifest, records, results)
+        if withhold:
+            self.clean = withholding.fit_curve(clean, trust)
+            self.attacks, self.worst_cases, self.unions = (
+                [withholding.fit_curve(curve, trust) for curve in curves]
+                for curves in (self.attacks, self.worst_cases, self.unions)
+            )
+            self.grids = [withholding.fit_grid(grid, trust) for grid in self.grids]
+            self.spectra = [withholding.fit_spectra(each, trust) for each in self.spectra]
+        values = pd.DataFrame(self._rows(), columns=summary.COLUMNS)
+        self.summary = withholding.fit_summary(values, results, trust)
+        self.notes = [*withholding.withheld_notes(results, trust), *self._notes()]
 
     @property
     def curves(self) -> list[Curve]:
@@ -115,13 +124,11 @@ class Analysis:
         view.spectra = [spectra.joined(groups.members) for spectra in self.spectra]
         view.points = groups.points(self.summary, self.grids, self.clean)
         view.summary = groups.pooled(view.points)
-        view.warnings = groups.warnings(self.warnings)
-        view.masked = frozenset(groups.group_of[model] for model in self.masked)
         return view
 
     @cached_property
     def paired_tests(self) -> pd.DataFrame:
-        doubts = Doubts(self.warnings, self.masked, can_rank=self.manifest.data.kind != "sample")
+        doubts = Doubts(can_rank=self.manifest.data.kind != "sample")
         if not self.of_groups:
             return compare_models(self.curves, self.grids, doubts)
         doubts = doubts._replace(alone=self.groups.alone)
@@ -135,14 +142,14 @@ class Analysis:
     def group_comparisons(self) -> pd.DataFrame:
         return self.by_group.comparisons if self.groups.named else pd.DataFrame(columns=COLUMNS)
 
-    def warnings_on(self, result: Curve | Grid) -> dict[str, str]:
-        """The warnings that put this result in doubt, by model or group."""
-        if result.description.attacked:
-            return self.warnings
-        found = trust.warnings_by_model(
-            [n for n in self.notes if n.check not in trust.OF_GRADIENTS]
-        )
-        return self.groups.warnings(found) if self.of_groups else found
+    def withheld(self, result: Result) -> dict[str, str]:
+        """For each model or group whose figures in this result are withheld, a text on why."""
+        found = {}
+        for name, members in self.members.items():
+            if failures := self.trust.causes(result.description, members):
+                causes = (f"{f.model}: {f.cause}" if f.model != name else f.cause for f in failures)
+                found[name] = " ".join(dict.fromkeys(causes))
+        return found
 
     def values(self, result: Result, metric: str) -> pd.DataFrame:
         return rows_of(self.summary[self.summary.metric == metric], result.description)
@@ -178,8 +185,7 @@ class Analysis:
             *notes.data_notes(self.manifest, len(self.images)),
             *self.duplicates.notes(),
             *notes.worst_case_notes(self.worst_cases, self.all_attacks),
-            *trust.unchecked(self.attacks),
-            *notes.random_models(self.manifest),
+            *unchecked(self.attacks),
         ]
         for entry in self.manifest.measurements.values():
             if entry.kind not in get_args(GridKind):  # a grid's stand in its own section
@@ -196,18 +202,14 @@ class Analysis:
             yield from (Note(text=text, study=grid.description.key) for text in on_grid)
         for worst in self.worst_cases:
             yield from convergence.weak_attacks(worst, self.all_attacks)
-            if worst.description.norm not in self.manifest.auto_eps:
+            if worst.description.norm not in self.manifest.auto_eps and not self.withheld(worst):
                 texts += convergence.uninformative_radii(worst, self.clean)
-        for curve in self.attacks:
-            yield from convergence.still_falling(curve, self.records)
         yield from (Note(text=text) for text in texts)
         yield from notes.class_notes(self.summary)
         yield from self.manifest.data.notes
         yield from self.groups.notes()
-        faults = self.records.faults
         for name, model in self.manifest.models.items():
             yield from model.notes
             if model.preprocessing_cost:
                 yield Note(text=model.preprocessing_cost, model=name)
-            yield from trust.record_warnings(name, faults, self.attacks, self.worst_cases)
             yield from notes.model_notes(name, self.manifest, done, self.records)

@@ -18,7 +18,7 @@ from brittle.analysis.statistics import (
     paired_interval,
     sign_flip_p,
 )
-from brittle.core.records import UNION, Description
+from brittle.core.records import Description
 
 UNDECIDED = "cannot tell"
 LEVELS = 32
@@ -37,10 +37,8 @@ class PairedTest(NamedTuple):
 
 
 class Doubts(NamedTuple):
-    """What keeps a significant gap from naming a winner, or goes beside the winner's name."""
+    """What keeps a significant gap from naming a winner."""
 
-    warnings: Mapping[str, str]  # by name
-    masked: frozenset[str]  # those whose accuracy under attack may be far too high
     can_rank: bool
     alone: Mapping[str, str] = {}  # what to say of each group of one
 
@@ -165,10 +163,7 @@ def with_winners(table: pd.DataFrame, doubts: Doubts) -> pd.DataFrame:
             return undecided, WHITE_BOX
         if not (doubts.can_rank and test.p_adjusted < ALPHA):
             return undecided, ""
-        winner = test.model_a if test.direction > 0 else test.model_b
-        if not test.norm and test.study != UNION:
-            return winner, ""
-        return undecided if winner in doubts.masked else winner, doubts.warnings.get(winner, "")
+        return test.model_a if test.direction > 0 else test.model_b, ""
 
     outcomes = pd.DataFrame(map(outcome, table.itertuples()), columns=["better", "warning"])
     return table.join(outcomes)

@@ -1,4 +1,4 @@
-"""Whether more work would lower an accuracy: its curve against passes, and what to warn of."""
+"""Whether more work would lower an accuracy: its curve against passes, and what to note."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -92,27 +92,16 @@ def last_falls(curve: Curve, records: Records) -> dict[str, Fall]:
     return falls
 
 
-def still_falling(curve: Curve, records: Records) -> Iterator[Note]:
-    for model, fall in last_falls(curve, records).items():
-        if fall.goes_on:
-            text = (
-                f"Its accuracy at {format_radius(fall.radius, curve.description.norm)} is still "
-                f"falling: {fall.lost} images were broken only in the last doubling of the "
-                f"effort. --set strong.effort={4 * fall.effort:g} goes on from here."
-            )
-            yield Note(text=text, model=model, caution="still_falling")
-
-
 def weak_attacks(worst: Curve, attacks: Sequence[Curve]) -> Iterator[Note]:
-    """Warn of images that are left standing at a radius where no thorough attack ran."""
+    """Note images that are left standing at a radius where no thorough attack ran."""
     norm = worst.description.norm
-    thorough = [c for c in attacks if c.description.norm == norm and not _is_weak(c)]
+    thorough = [c for c in attacks if c.description.norm == norm and not is_weak(c)]
     if all(curve.description.target for curve in attacks if curve.description.norm == norm):
         text = (
             "The attacks were targeted, so go by their hit rate. Untargeted ones would leave a "
             "lower accuracy."
         )
-        yield Note(text=text, caution="weak_attacks")
+        yield Note(text=text, gap="weak_attacks")
         return
     radii = {
         radius
@@ -128,10 +117,10 @@ def weak_attacks(worst: Curve, attacks: Sequence[Curve]) -> Iterator[Note]:
             f"Only weak attacks ran at {NORMS[norm].title} {at}, so the accuracy there may be far "
             "too high. Run the strong study at these radii."
         )
-        yield Note(text=text, caution="weak_attacks")
+        yield Note(text=text, gap="weak_attacks")
 
 
-def _is_weak(curve: Curve) -> bool:
+def is_weak(curve: Curve) -> bool:
     study, settings = curve.description.study, curve.description.settings
     if curve.description.target:
         return True

@@ -1,7 +1,7 @@
 """Groups of models, and their members' results folded into one for each group."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,14 +52,6 @@ class Groups:
         if self.named:
             for text in self.alone.values():
                 yield Note(text=f"{text}. Give it more seeds, or go by the tests between models.")
-
-    def warnings(self, by_model: Mapping[str, str]) -> dict[str, str]:
-        """Each group's warnings: those of any of its members."""
-        found = {
-            group: [text for m in members if m in by_model for text in by_model[m].split("; ")]
-            for group, members in self.members.items()
-        }
-        return {group: "; ".join(dict.fromkeys(texts)) for group, texts in found.items() if texts}
 
     def _whole(self, models: Iterable[str]) -> dict[str, list[str]]:
         """The groups with all their members among these. A mean over only some could mislead."""

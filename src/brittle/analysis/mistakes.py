@@ -58,7 +58,7 @@ def _attacked(
     met, examples = pd.Series(False, right.index), [right[:0].assign(norm=0, distance=0.0)]
     attacks = [curve.description for curve in analysis.attacks if not curve.description.is_control]
     norms = [description.norm for description in attacks]
-    for description in attacks:
+    for description in (each for each in attacks if not analysis.trust.causes(each, [model])):
         rows = analysis.records.of(description, model)
         met |= right.image.isin(rows.image)
         rows = rows[(rows.attack != "") & rows.image.isin(right.image) & rows.prediction.notna()]

@@ -142,9 +142,15 @@ def _lacking_radii(entry: MeasurementEntry, rows: pd.DataFrame) -> list[str]:
     return [format_radius(radius, entry.norm) for radius in sorted(lacking)]
 
 
-def random_models(manifest: Manifest) -> Iterator[str]:
-    if names := [name for name, model in manifest.models.items() if model.draws]:
-        yield (
-            f"For {some_of(names)}, an accuracy is the expected one over the model's randomness, "
-            "on draws that played no part in finding or choosing the examples."
-        )
+def remedies(manifest: Manifest) -> Iterator[str]:
+    """Say for each model what its search does about a gradient that is hidden or random."""
+    for name, model in manifest.models.items():
+        if model.remedies:
+            *others, last = model.remedies.values()
+            listed = f"{', '.join(others)}, and {last}" if others else last
+            yield f"For {name}, the search {listed}."
+        if model.draws:
+            yield (
+                f"{name} is random, so its accuracy is the expected one, on draws that played no "
+                "part in finding or choosing the examples."
+            )

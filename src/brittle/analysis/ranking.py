@@ -11,7 +11,6 @@ from brittle.analysis.comparisons import difference_in
 from brittle.analysis.curves import Curve, overall
 from brittle.analysis.grids import OVERALL, Grid
 from brittle.analysis.power import shortfall
-from brittle.analysis.statistics import ALPHA
 from brittle.core.errors import some_of
 from brittle.core.radii import NORMS, format_distance, format_radius
 from brittle.core.records import UNION
@@ -24,14 +23,14 @@ ALL_PAIRS = 6  # with more models than this, only neighbours in the order are li
 class Ranking:
     key: str  # of the study's section
     headline: str
-    cautions: list[str]  # on a leader that has a warning
+    withheld: list[str]  # a text on each model or group that has no figure here
     advice: list[str]  # the size of the lead, a trade, and what would decide the rest
     basis: str
     standings: list[tuple[str, str]]  # name and figure, weakest first
     pairs: list[str]
 
     def __str__(self) -> str:
-        return " ".join([self.headline, *self.cautions, *self.advice])
+        return " ".join([self.headline, *self.withheld, *self.advice])
 
 
 class RankingMetric(NamedTuple):
@@ -113,12 +112,12 @@ class Contest:
 
     def __init__(self, analysis: Analysis, result: Curve | Grid, metric: RankingMetric) -> None:
         self.analysis, self.result, self.metric = analysis, result, metric
+        self.withheld = analysis.withheld(result)
         values = overall(analysis.values(result, metric.name))
+        values = values[~values.model.isin(self.withheld)]
         self.values = values.sort_values("value", kind="stable", na_position="first")
         self.names: list[str] = list(self.values.model)  # weakest first
         self.noun = analysis.noun
-        self.warnings = analysis.warnings_on(result)
-        self.masked = analysis.masked if result.description.attacked else frozenset()
         rows = overall(analysis.tests(result, metric.name)).itertuples()
         self.tests = {frozenset((test.model_a, test.model_b)): test for test in rows}
 
@@ -127,21 +126,21 @@ class Contest:
         return test is not None and bool(test.better == winner)
 
     def ranking(self) -> Ranking:
-        headline = self._headline() if len(self.names) > 1 else self._alone()
+        if len(self.names) > 1:
+            headline = self._headline()
+        elif self.names:
+            headline = self._alone()
+        else:
+            headline = f"There is no figure to publish for {self.result.description.heading}."
         if self.result.description.norm and len(self.analysis.norms) > 1:
             headline = f"{NORMS[self.result.description.norm].title}: {headline}"
-        leaders = dict.fromkeys([*self._strongest(), self.names[-1]])
-        cautions = [
-            f"But don't trust {name}'s result yet: {self.warnings[name]}."
-            for name in leaders
-            if name in self.warnings
-        ]
+        withheld = [f"{name}'s figure is withheld. {why}" for name, why in self.withheld.items()]
         standings = [(row.model, self._figure(row)) for row in self.values.itertuples()]
         few = len(self.names) <= ALL_PAIRS
         listed = combinations(self.names, 2) if few else pairwise(self.names)
         advice, pairs = [*self._lead(), *self._trade()], [self._pair(*pair) for pair in listed]
         key, basis = self.result.description.key, self.metric.basis
-        return Ranking(key, headline, cautions, advice, basis, standings, pairs)
+        return Ranking(key, headline, withheld, advice, basis, standings, pairs)
 
     def _strongest(self) -> list[str]:
         return [a for a in self.names if all(self.beats(a, b) for b in self.names if b != a)]
@@ -153,16 +152,14 @@ class Contest:
         text += "".join(f" {name} {metric.strongest}." for name in self._strongest())
         if not any(self._share_a_source(*pair) for pair in combinations(names, 2)):
             text += f" No pair was tested: {NO_THIRD_SOURCE.format(self.noun)}."
-        return text
+        return f"Leaving out {some_of(list(self.withheld))}: {text}" if self.withheld else text
 
     def _lead(self) -> Iterator[str]:
         """Say how far the first is ahead, and what would decide the closest calls at each end."""
-        trusted = [name for name in reversed(self.names) if name not in self.masked]
-        if len(trusted) < 2 or not self.tests:
+        if len(self.names) < 2 or not self.tests:
             return
-        first, second, *others = trusted
-        among = "Of the others, " if first != self.names[-1] else ""
-        yield among + self._pair(second, first, briefly=True)
+        first, second, *others = reversed(self.names)
+        yield self._pair(second, first, briefly=True)
         behind = [name for name in others if self.beats(first, name)]
         if behind and not self.beats(first, second):
             yield self._pair(behind[0], first, briefly=True)
@@ -192,13 +189,12 @@ class Contest:
         return isinstance(self.result, Curve) or OVERALL in self.result.groups(a, b)
 
     def _figure(self, row: Any) -> str:
-        mark = " ⚠ see its warning" if row.model in self.warnings else ""
         if not row.n:
-            return f"no image to score{mark}"
+            return "no image to score"
         value, low, high = map(self.metric.show, (row.value, row.low, row.high))
         if len(members := self.analysis.members[row.model]) > 1:
             value += f" ± {self.metric.show_gap(row.deviation)} over {len(members)} models"
-        return f"{value} (95% interval {low} to {high}, n = {row.n}){mark}"
+        return f"{value} (95% interval {low} to {high}, n = {row.n})"
 
     def _alone(self) -> str:
         analysis, result, row = self.analysis, self.result, next(self.values.itertuples())
@@ -249,12 +245,9 @@ class Contest:
             detail += f"; corrected {p}, n = {test.n}"
         gap = f"{metric.show_gap(abs(test.difference))}{metric.gap_unit} ({detail})"
         if decided:
-            caution = ", but see its warning" if test.warning else ""
-            return f"{ahead} is ahead of {behind} by {gap}{caution}."
+            return f"{ahead} is ahead of {behind} by {gap}."
         start = f"{ahead} against {behind}: cannot tell"
         if self.analysis.of_groups and test.warning in self.analysis.groups.alone.values():
             return f"{start}, since {test.warning}."
-        if test.p_adjusted < ALPHA:
-            return f"{start}, since a gap of {gap} may come from attacks that failed on {ahead}."
         needed = shortfall(difference_in(test), test.tests)
         return f"{start}. A gap of {gap} could be chance, and it would take {needed} to tell."

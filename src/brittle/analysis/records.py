@@ -16,7 +16,7 @@ from brittle.store.run import RECORDS, RunStore
 
 CLEAN_COLUMNS = ["model", "image", "label", "prediction"]
 LIST_COLUMNS = [field.name for field in RECORDS if pa.types.is_list(field.type)]
-FAULT_COLUMNS = ["study", "model", "image", "status", "zero_gradient"]
+FAULT_COLUMNS = ["study", "norm", "model", "image", "status", "correct", "zero_gradient"]
 
 
 class Records:

@@ -14,10 +14,12 @@ from brittle.analysis.curves import Curve, overall
 from brittle.analysis.grids import Grid
 from brittle.analysis.groups import deviation_in
 from brittle.analysis.statistics import ALPHA, median_interval, wilson
+from brittle.analysis.withholding import WITHHELD
 from brittle.core.radii import NORMS, format_radius
 from brittle.core.records import UNION
 
-BEST, DISTRUSTED = "best", "distrusted"
+BEST = "best"
+FEWER_ATTACKS = "distrusted"
 SMALLEST_CLASS = 5  # images
 
 
@@ -28,6 +30,7 @@ class Entry(NamedTuple):
     mark: str = ""
     deviation: float = np.nan  # over a group's members
     of_class: str = ""
+    cause: str = ""  # if it is withheld
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,16 @@ class Scorecard:
     members: dict[str, list[str]]  # of each row, from the most robust down
     columns: list[Column]
 
+    @property
+    def withheld(self) -> dict[str, str]:
+        """For each row that has withheld figures, the causes."""
+        found = {}
+        for name in self.members:
+            causes = [c.entries[name].cause for c in self.columns if name in c.entries]
+            if text := " ".join(dict.fromkeys(filter(None, causes))):
+                found[name] = text
+        return found
+
     def frame(self) -> pd.DataFrame:
         table: dict[str, object] = {
             "model": list(self.members),
@@ -51,7 +64,7 @@ class Scorecard:
         }
         for column in self.columns:
             found = [column.entries.get(name, Entry(np.nan)) for name in self.members]
-            values, lows, highs, marks, _, classes = zip(*found, strict=True)
+            values, lows, highs, marks, _, classes, _ = zip(*found, strict=True)
             table[column.key] = values
             if column.unit != "count":
                 table |= {f"{column.key}_low": lows, f"{column.key}_high": highs}
@@ -59,6 +72,8 @@ class Scorecard:
                 table["weakest_class_name"] = classes
             elif column.unit in ("share", "distance"):
                 table[f"{column.key}_mark"] = marks
+        if withheld := self.withheld:
+            table[WITHHELD] = [withheld.get(name, "") for name in self.members]
         return pd.DataFrame(table)
 
 
@@ -79,13 +94,15 @@ def scorecard(analysis: Analysis) -> Scorecard:
 
 
 def best_first(view: Analysis) -> list[str]:
-    """Order the rows by the verdict's own metric. Masked gradients or fewer attacks come last."""
+    """Order the rows by the verdict's own metric. Fewer attacks, and then no figure, come last."""
     results: list[Curve | Grid] = [*view.worst_cases, *view.grids, view.clean]
     result = results[0]
     rows = view.values(result, "accuracy" if result is view.clean else "mean_accuracy")
     value = overall(rows).set_index("model").value.dropna()
-    last = view.masked | _met_less(result) if result.description.norm else ()
-    return sorted(view.members, key=lambda name: (name in last, -value.get(name, -1)))
+    fewer = _met_less(result)
+    return sorted(
+        view.members, key=lambda name: (name not in value, name in fewer, -value.get(name, 0))
+    )
 
 
 def _met_less(result: Curve | Grid) -> set[str]:
@@ -125,25 +142,28 @@ def _measured(view: Analysis) -> Iterator[Column]:
 def entries(
     view: Analysis, result: Curve | Grid, metric: str, radius: float | None = None
 ) -> dict[str, Entry]:
-    """Each row's value of a metric, marked if it is the best by the test, or distrusted."""
+    """Each row's value of a metric, marked if it is the best, withheld, or of fewer attacks."""
 
     def here(table: pd.DataFrame) -> pd.DataFrame:
         return overall(table if radius is None else table[table.eps == radius])
 
-    values = here(view.values(result, metric)).dropna(subset="value")
-    wins = here(view.tests(result, metric))
-    distrusted = view.warnings_on(result).keys() | _met_less(result)
-    rivals = set(values.model) - (view.masked if result.description.attacked else set())
+    rows, wins = here(view.values(result, metric)), here(view.tests(result, metric))
+    values, fewer = rows.dropna(subset="value"), _met_less(result)
+    rivals, listed = set(values.model), set(rows.model)
 
     def mark(name: str) -> str:
-        if name in distrusted:
-            return DISTRUSTED
+        if name in fewer:
+            return FEWER_ATTACKS
         won = wins[wins.better == name]
         return BEST if len(won) and rivals <= {*won.model_a, *won.model_b} else ""
 
     return {
         row.model: Entry(row.value, row.low, row.high, mark(row.model), deviation_in(row))
         for row in values.itertuples()
+    } | {
+        name: Entry(np.nan, mark=WITHHELD, cause=cause)
+        for name, cause in view.withheld(result).items()
+        if name in listed
     }
 
 
@@ -152,7 +172,7 @@ def _own_clean(view: Analysis) -> dict[str, Entry]:
     found = {}
     for name, members in view.members.items():
         counts = [own for member in members if (own := view.manifest.models[member].own_clean)]
-        if len(counts) == len(members):
+        if len(counts) == len(members) and name not in view.withheld(view.clean):
             share = fmean(own.right / own.images for own in counts)
             images = min(own.images for own in counts)
             found[name] = Entry(share, *wilson(share * images, images))

@@ -1,103 +1,321 @@
-"""Trust checks on a run's records: signs that an attack failed, rather than that a model held."""
+"""The one place that decides whether a figure is fit to publish, or withheld with its cause."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
-from brittle.analysis.curves import Curve, Scores
+from brittle.analysis.convergence import is_weak, last_falls
+from brittle.analysis.curves import WORST_CASE, Curve, Scores
+from brittle.analysis.grids import Grid
+from brittle.analysis.records import Records
+from brittle.analysis.spectra import Spectra
 from brittle.analysis.statistics import ALPHA, sign_flip_p
 from brittle.core.radii import NORMS, format_radius
-from brittle.core.records import Status
-from brittle.store.manifest import Note
+from brittle.core.records import UNION, Description, Status
+from brittle.store.manifest import Check, Manifest
 
-# The short form of each warning, for headlines and captions.
-WARNING_LABELS = {
-    "randomised": "its outputs are random",
-    "batch_dependent": "its outputs depend on the batch",
-    "softmax": "it returns probabilities",
-    "saturated": "its logits are saturated",
-    "nan": "it gave NaN",
-    "zero_gradient": "its gradient is zero",
-    "gradient_free": "a gradient-free attack beat the gradient ones",
-    "plateau": "its accuracy barely falls as the radius grows",
-}
-# These leave the results on clean and corrupted images as good as they were.
-OF_GRADIENTS = {"softmax", "saturated", "zero_gradient", "gradient_free", "plateau"}
+Result = Curve | Grid | Spectra  # one measurement's records, arranged for scoring
+
+PASSED, REMEDIED, FAILED = "passed", "remedied", "failed"
+COLUMNS = ["model", "name", "question", "measured", "passed", "outcome", "remedy", "setting"]
+STRAY_SHARE = 0.005  # of the images: so few can't move a figure by much
 SQUARE_ALLOWANCE = 0.002  # AutoAttack's own limit on the share that only Square may break
 WIDE_LEAD = 0.25  # as a share of the images that the gradient attacks broke
 PLATEAU_SHARE = 0.97  # of the survivors: a stray image that falls is no slope
 PLATEAU_IMAGES = 10  # fewer survivors than this, or than a tenth, can all hold by luck
+PLANNED = "Random search is one of the searches that were planned for this model."
+SURROGATE = "Give the model a 'surrogate' whose gradient can be followed."
 
 
-def record_warnings(
-    model: str, faults: pd.DataFrame, attacks: Sequence[Curve], worst_cases: Sequence[Curve]
-) -> list[Note]:
-    found = _gradient_faults(faults[faults.model == model])
-    for worst in (curve for curve in worst_cases if model in curve.models):
-        alike = [
-            c for c in attacks if c.description.norm == worst.description.norm and model in c.models
+class Finding(NamedTuple):
+    """One check of one model, and the figures that rest on it."""
+
+    model: str
+    check: Check
+    # Each is a measurement's key and a source, which is empty for all the sources.
+    figures: frozenset[tuple[str, str]]
+    setting: str = ""  # a sentence on what decides it, if it failed
+
+    @property
+    def outcome(self) -> str:
+        if self.check.passed:
+            return PASSED
+        return REMEDIED if self.check.remedy else FAILED
+
+    @property
+    def cause(self) -> str:
+        return f"{self.check.measured.removesuffix('.')}. {self.setting}".strip()
+
+
+class Trust:
+    """Every check of every model: those made before any attack, and those made on the records."""
+
+    def __init__(self, manifest: Manifest, records: Records, results: Sequence[Result]) -> None:
+        self._manifest, self._records, self._results = manifest, records, results
+        self._described = {result.description.key: result.description for result in results}
+        self._is_paper = any(r.description.settings.get("protocol") == "paper" for r in results)
+        curves = [result for result in results if isinstance(result, Curve)]
+        self._worst_cases = [c for c in curves if c.description.study == WORST_CASE]
+        self._attacks = [c for c in curves if c.description.attacks]
+        self.findings = [found for model in manifest.models for found in self._findings(model)]
+        self.failures = [found for found in self.findings if found.outcome == FAILED]
+
+    def causes(
+        self, description: Description, models: Collection[str], source: str = ""
+    ) -> list[Finding]:
+        """The failed checks that withhold these models' figures in a measurement."""
+        places = {(description.key, ""), (description.key, source)}
+        return [f for f in self.failures if f.model in models and f.figures & places]
+
+    def frame(self) -> pd.DataFrame:
+        rows = [
+            {"model": found.model, **found.check.model_dump(), "outcome": found.outcome}
+            | {"setting": found.setting if found.outcome == FAILED else ""}
+            for found in self.findings
         ]
-        found |= _gradient_free_wins(model, alike)
-        found |= _plateau(worst.models[model], worst.description.norm)
-    return [Note(text=text, model=model, check=check) for check, text in found.items()]
+        return pd.DataFrame(rows, columns=COLUMNS)
 
+    def _findings(self, model: str) -> Iterator[Finding]:
+        every, attacked = self._figures(model, self._described), self._gradient_figures(model)
+        for check in self._manifest.models[model].checks:
+            yield Finding(model, check, attacked if check.of_gradient else every)
+        yield self._nan(model)
+        yield from self._zero_gradient(model)
+        for worst in (curve for curve in self._worst_cases if model in curve.models):
+            norm = worst.description.norm
+            attacks = [c for c in self._attacks if c.description.norm == norm and model in c.models]
+            yield from self._random_search(model, attacks)
+            yield from self._plateau(model, worst, attacks)
+            yield from self._convergence(model, attacks)
 
-def _gradient_faults(rows: pd.DataFrame) -> dict[str, str]:
-    found = {}
-    if count := rows.image[rows.status == Status.NUMERICAL_FAILURE].nunique():
-        found["nan"] = (
-            f"On {count} of the images its logits or gradient were NaN. Those results count as "
-            "neither robust nor fooled, and are left out of n."
+    def _figures(self, model: str, keys: Collection[str]) -> frozenset[tuple[str, str]]:
+        """The model's figures in these measurements, and the union if one is a worst case."""
+        met = [result.description for result in self._results if model in result.models]
+        chosen = [each for each in met if each.key in keys and not self._papers(each)]
+        if any(description.study == WORST_CASE for description in chosen):
+            chosen += [description for description in met if description.study == UNION]
+        return frozenset((description.key, "") for description in chosen)
+
+    def _papers(self, description: Description) -> bool:
+        """Whether it is an attack under the paper's protocol, whose figures stay as they are."""
+        if _has_sources(description):  # these don't store their protocol
+            return self._is_paper
+        return description.settings.get("protocol") == "paper"
+
+    def _gradient_figures(self, model: str) -> frozenset[tuple[str, str]]:
+        """Examples that were made on another model owe nothing to this one's gradient."""
+        shared = filter(_has_sources, self._described.values())
+        own = {(description.key, model) for description in shared if not self._papers(description)}
+        keys = [key for key, each in self._described.items() if _follows_gradients(each)]
+        return self._figures(model, keys) | own
+
+    def _overstated_figures(self, model: str) -> frozenset[tuple[str, str]]:
+        """Those that a better gradient could lower, which an accuracy of zero is not among."""
+        fallen = {
+            (curve.description.key, "")
+            for curve in self._results
+            if isinstance(curve, Curve)
+            and model in curve.models
+            and _has_fallen(curve.models[model])
+        }
+        return self._gradient_figures(model) - fallen
+
+    def _faults(self, model: str, flags: pd.Series) -> list[tuple[Description, int, int]]:
+        """For each measurement: how many of its images have a flagged record, and of how many."""
+        faults = self._records.faults
+        counts = faults[flags & (faults.model == model)].groupby(["study", "norm"]).image.nunique()
+        return [
+            (entry, int(counts.get((entry.study, entry.norm), 0)), entry.images[model])
+            for entry in self._manifest.measurements.values()
+            if entry.images.get(model)
+        ]
+
+    def _nan(self, model: str) -> Finding:
+        counts = self._faults(model, self._records.faults.status == Status.NUMERICAL_FAILURE)
+        for worst in (curve for curve in self._worst_cases if model in curve.models):
+            scores = worst.models[model]  # an image that another attack broke has its verdict
+            unknown = scores.right.isna().any(axis=1) & scores.numerical_failure
+            counts.append((worst.description, int(unknown.sum()), len(unknown)))
+        spoilt = {each.key for each, count, images in counts if not _are_strays(count, images)}
+        count, images = _largest_share(counts)
+        check = Check(
+            name="nan",
+            question="Are its logits and gradients free of NaN?",
+            measured=f"Its logits or gradient were NaN on {count} of the {images} images.",
+            passed=not spoilt,
         )
-    if count := rows.image[rows.zero_gradient].nunique():
-        found["zero_gradient"] = (
-            f"On {count} of the images its gradient was exactly zero, so gradient attacks had "
-            "nothing to follow. Such masked gradients overstate robustness. Give it a "
-            "'surrogate' for the backward pass, or go by a gradient-free attack, such as the "
-            "square study or the strong study's random search."
+        return Finding(model, check, self._figures(model, spoilt))
+
+    def _zero_gradient(self, model: str) -> Iterator[Finding]:
+        faults = self._records.faults
+        counts = self._faults(model, faults.zero_gradient & faults.correct.eq(True))
+        counts = [each for each in counts if _follows_gradients(each[0]) or _has_sources(each[0])]
+        if counts and self._manifest.models[model].access == "gradients":
+            count, images = _largest_share(counts)
+            check = Check(
+                name="zero_gradient",
+                question="Did every search have a gradient to follow?",
+                measured=(
+                    f"Its gradient was exactly zero in a failed search on {count} of the {images} "
+                    "images."
+                ),
+                passed=all(_are_strays(count, images) for _, count, images in counts),
+            )
+            yield Finding(model, check, self._overstated_figures(model), SURROGATE)
+
+    def _random_search(self, model: str, attacks: Sequence[Curve]) -> Iterator[Finding]:
+        entry = self._manifest.models[model]
+        is_planned = entry.remedies or any(c.remedy and c.of_gradient for c in entry.checks)
+        for curve in (curve for curve in attacks if curve.description.gradient_free):
+            if entry.draws and not curve.description.is_gradient_free:
+                continue  # on a random model, a cascade has no random search
+            races = (_race(model, curve, attacks, radius) for radius in curve.description.radii)
+            if race := max(filter(None, races), default=None):
+                at = format_radius(race.radius, curve.description.norm)
+                check = Check(
+                    name="gradient_free",
+                    question=f"Do gradients beat random search ({curve.heading})?",
+                    measured=(
+                        f"At {at}, the gradient searches broke {race.by_gradient} of the images, "
+                        f"and a gradient-free attack broke {race.excess} more."
+                    ),
+                    passed=not race.is_lost,
+                    remedy=PLANNED if race.is_lost and is_planned else "",
+                )
+                yield Finding(model, check, self._overstated_figures(model), SURROGATE)
+
+    def _plateau(self, model: str, worst: Curve, attacks: Sequence[Curve]) -> Iterator[Finding]:
+        norm = worst.description.norm
+        slope = _slope(worst.models[model], norm)
+        ran = [c.description for c in attacks if slope and c.covers(slope.end) and not is_weak(c)]
+        if slope is None or not ran:  # weak attacks alone make no claim to break every image
+            return
+        measured = (
+            f"Of the {slope.before} images that withstand {format_radius(slope.start, norm)}, "
+            f"{slope.after} withstand {format_radius(slope.end, norm)}."
         )
-    return found
+        cascades = [d.title for d in ran if d.gradient_free and not d.is_gradient_free]
+        if slope.is_flat and cascades:
+            measured += f" {cascades[0]} searched them, so these radii are small for this model."
+        elif slope.is_flat:
+            measured += " Either these radii are small for it, or the attacks are failing."
+        check = Check(
+            name="plateau",
+            question=f"Does its accuracy fall as the {NORMS[norm].title} radius grows?",
+            measured=measured,
+            passed=bool(cascades) or not slope.is_flat,
+        )
+        has_gradients = self._manifest.models[model].access == "gradients"
+        setting = "Add --study strong." if has_gradients else "Add a larger radius with --eps."
+        yield Finding(model, check, self._figures(model, [worst.description.key]), setting)
+
+    def _convergence(self, model: str, attacks: Sequence[Curve]) -> Iterator[Finding]:
+        for curve in attacks:
+            description = curve.description
+            own = Curve(description, {model: curve.models[model]})
+            for fall in last_falls(own, self._records).values():
+                at = f" at {format_radius(fall.radius, description.norm)}" if fall.lost else ""
+                state = "is still falling" if fall.goes_on else "has stopped falling"
+                check = Check(
+                    name="still_falling",
+                    question=f"Has the search converged ({curve.heading})?",
+                    measured=(
+                        f"Its accuracy {state}: doubling the effort to {fall.effort:g} broke "
+                        f"{fall.lost} more of the {fall.images} images{at}."
+                    ),
+                    passed=not fall.goes_on,
+                )
+                keys = {description.key, f"{WORST_CASE}-{description.norm}"}
+                setting = f"--set strong.effort={4 * fall.effort:g} goes on from here."
+                yield Finding(model, check, self._figures(model, keys), setting)
 
 
-def _gradient_free_wins(model: str, curves: Sequence[Curve]) -> dict[str, str]:
-    for curve in (curve for curve in curves if curve.description.gradient_free):
-        for radius in curve.description.radii:
-            if excess := _excess(model, curve, curves, radius):
-                return {
-                    "gradient_free": (
-                        f"At {format_radius(radius, curve.description.norm)}, a gradient-free "
-                        f"attack broke {excess} more of the images than the gradient attacks did. "
-                        "Its gradients may be masked, and its true accuracy may be lower still."
-                    )
-                }
-    return {}
+def _has_sources(description: Description) -> bool:
+    return description.kind in ("transfer", "universal")
 
 
-def _excess(model: str, curve: Curve, curves: Sequence[Curve], radius: float) -> int:
-    """How many more images `curve` broke without gradients, or 0 if that is unremarkable."""
-    free = curve.description.gradient_free
-    broke = (curve.models[model].breaks[list(free)] <= radius).any(axis=1)
-    if (
-        curve.description.adaptive
-    ):  # its random search runs early, and takes a few on any rugged model
-        others = (curve.models[model].breaks <= radius).any(axis=1) & ~broke
-        return int(broke.sum()) if broke.sum() > max(2, WIDE_LEAD * others.sum()) else 0
-    if (
-        curve.description.attacks != free
-    ):  # in a cascade, it met only what strong attacks had missed
-        return int(broke.sum()) if broke.mean() > SQUARE_ALLOWANCE else 0
+def _follows_gradients(description: Description) -> bool:
+    if description.study == WORST_CASE:
+        return description.norm != "spatial"  # whose grid is exhaustive
+    if _has_sources(description):
+        return False
+    return description.kind == "spectrum" or not description.is_gradient_free
+
+
+def _has_fallen(scores: Scores) -> bool:
+    """Whether no image is left right, and no distance or hit rate could be bettered."""
+    return bool(
+        scores.distance is None and scores.hit is None and scores.right.eq(0).all(axis=None)
+    )
+
+
+def _are_strays(count: int, images: int) -> bool:
+    return count <= min(max(1, STRAY_SHARE * images), images / 10)
+
+
+def _largest_share(counts: Sequence[tuple[Description, int, int]]) -> tuple[int, int]:
+    """The count and the images of the measurement that a fault bears on most."""
+    pairs = [(count, images) for _, count, images in counts]
+    return max(pairs, key=lambda pair: (not _are_strays(*pair), pair[0] / pair[1], pair[1]))
+
+
+class Race(NamedTuple):
+    """Random search against the gradient searches, at one radius."""
+
+    is_lost: bool  # by the gradient searches
+    excess: int  # how many more images random search broke
+    by_gradient: int
+    radius: float
+
+
+def _race(model: str, curve: Curve, curves: Sequence[Curve], radius: float) -> Race | None:
+    description, within = curve.description, curve.models[model].breaks <= radius
+    broke = within[list(description.gradient_free)].any(axis=1)
+    if not description.is_gradient_free:
+        excess, others = int(broke.sum()), int((within.any(axis=1) & ~broke).sum())
+        # AutoAttack's Square meets only what strong attacks have missed. An adaptive cascade's
+        # random search runs early, and takes a few images on any rugged model.
+        allowed = SQUARE_ALLOWANCE * len(broke)
+        if description.adaptive:
+            allowed = max(2, WIDE_LEAD * others)
+        return Race(excess > allowed, excess, others, radius)
     by_gradient = [
         other.models[model].breaks.drop(columns=list(other.description.gradient_free))
         for other in curves
-        if other.covers(radius) and not other.description.is_gradient_free
+        if other.covers(radius) and not (other.description.is_gradient_free or is_weak(other))
     ]
     if not by_gradient:
-        return 0
+        return None
     # Square takes a few images from a short PGD on any model, so its lead must be wide and sure.
     theirs = (pd.concat(by_gradient, axis=1, join="inner") <= radius).any(axis=1)
     gaps = (broke.astype(int) - theirs).dropna().to_numpy(dtype=int)
-    wide = gaps.sum() > WIDE_LEAD * theirs.sum()
-    return int(gaps.sum()) if wide and sign_flip_p(gaps) < ALPHA else 0
+    is_lost = gaps.sum() > WIDE_LEAD * theirs.sum() and sign_flip_p(gaps) < ALPHA
+    return Race(bool(is_lost), max(0, int(gaps.sum())), int(theirs.sum()), radius)
+
+
+class Slope(NamedTuple):
+    """The images that withstand the largest radius, and one of half its size or less."""
+
+    start: float
+    end: float
+    before: int
+    after: int
+    is_flat: bool
+
+
+def _slope(scores: Scores, norm: str) -> Slope | None:
+    right = scores.right
+    largest = right.columns.max()
+    smaller = [radius for radius in right if 0 < radius <= largest / 2]
+    if not smaller or scores.hit is not None or NORMS[norm].meaning:  # these needn't fall to zero
+        return None
+    before, after = right[[smaller[-1], largest]].dropna().sum()
+    # A survivor with a known least distance has been broken, if further out.
+    placed = 0 if scores.distance is None else scores.distance.between(largest, 1e30).sum()
+    are_many = after - placed >= max(PLATEAU_IMAGES, len(right) / 10)
+    is_flat = bool(are_many and after >= PLATEAU_SHARE * before)
+    return Slope(smaller[-1], largest, round(before), round(after), is_flat)
 
 
 def unchecked(curves: Sequence[Curve]) -> Iterator[str]:
@@ -114,58 +332,3 @@ def unchecked(curves: Sequence[Curve]) -> Iterator[str]:
                 f"No gradient attack ran at the radius of {description.title}, so the two weren't "
                 "compared for masked gradients. --eps gives them the same radii."
             )
-
-
-def _plateau(scores: Scores, norm: str) -> dict[str, str]:
-    if scores.hit is not None or NORMS[norm].meaning:  # these needn't fall to zero
-        return {}
-    right = scores.right
-    largest = right.columns.max()
-    smaller = [radius for radius in right if 0 < radius <= largest / 2]
-    if not smaller:
-        return {}
-    before, after = right[[smaller[-1], largest]].dropna().sum()
-    # A survivor with a known least distance has been broken, if further out.
-    placed = 0 if scores.distance is None else scores.distance.between(largest, 1e30).sum()
-    if after < PLATEAU_SHARE * before or after - placed < max(PLATEAU_IMAGES, len(right) / 10):
-        return {}
-    return {
-        "plateau": (
-            f"Its accuracy barely falls from {format_radius(smaller[-1], norm)} to "
-            f"{format_radius(largest, norm)}. Either these radii are too small to trouble it, or "
-            "the attacks are failing: try --eps auto, and the strong study."
-        )
-    }
-
-
-def masked(
-    notes: Sequence[Note], worst_cases: Sequence[Curve], attacks: Sequence[Curve]
-) -> frozenset[str]:
-    """The models whose attacks may have failed, so that they can't be named the more robust.
-
-    A plateau alone is no such sign if a cascade that has random search met it.
-    """
-
-    def searched(model: str, worst: Curve) -> bool:
-        here = [c.description for c in attacks if model in c.models and c.covers(worst.radii[-1])]
-        here = [description for description in here if description.norm == worst.description.norm]
-        is_random = worst.models[model].selection is not None  # then the cascade has none
-        return not is_random and any(a.gradient_free and not a.is_gradient_free for a in here)
-
-    def explained(note: Note) -> bool:
-        met = [worst for worst in worst_cases if note.model in worst.models]
-        flat = [
-            worst for worst in met if _plateau(worst.models[note.model], worst.description.norm)
-        ]
-        return note.check == "plateau" and all(searched(note.model, worst) for worst in flat)
-
-    return frozenset(note.model for note in notes if note.check and not explained(note))
-
-
-def warnings_by_model(notes: Sequence[Note]) -> dict[str, str]:
-    """For each flagged model, its warnings in a few words."""
-    checks = [note for note in notes if note.check]
-    return {
-        model: "; ".join(WARNING_LABELS[note.check] for note in checks if note.model == model)
-        for model in dict.fromkeys(note.model for note in checks)
-    }

@@ -34,12 +34,12 @@ def check(
     class_name: Annotated[
         str | None, option("NAME", "Only this class's images.", "--class")
     ] = None,
-    allow: Annotated[str, option("A,B", "Warnings to pass, as a failure names them.")] = "",
+    allow: Annotated[str, option("A,B", "Failed checks to pass, as a failure names them.")] = "",
     config: Annotated[Path | None, option("FILE.toml", "Rules, as [[check]] tables.")] = None,
     as_json: Annotated[bool, switch("--json", "Print the outcome as JSON.")] = False,
     markdown: Annotated[Path | None, option("FILE", "Write a summary for a pull request.")] = None,
 ) -> None:
-    """Exit with 3 if a run's accuracy is too low, has fallen, or is in doubt. For CI."""
+    """Exit with 3 if a run's accuracy is too low, has fallen, or is withheld. For CI."""
     from brittle.analysis.gate import check_run, output
     from brittle.analysis.gate.checks import Check, all_pass
     from brittle.analysis.gate.rules import read_rule, read_rules

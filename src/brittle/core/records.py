@@ -79,11 +79,6 @@ class Description(BaseModel):
         return self.title if threat == self.title else f"{self.title}, {threat}"
 
     @property
-    def attacked(self) -> bool:
-        """Whether its values come from attacks, and so can be spoilt by masked gradients."""
-        return bool(self.norm) or self.study == UNION
-
-    @property
     def target(self) -> str:
         """How its targets were chosen, if it is targeted."""
         return "" if self.is_own else str(self.settings.get("target", ""))

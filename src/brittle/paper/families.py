@@ -89,8 +89,16 @@ class Families:
             yield "it needs other images than the built-in sample"
         models = self.models(*families)
         for model in models:
-            if model in self.run.warnings and any(result.description.norm for result in results):
-                yield f"{model} has a warning: {self.run.warnings[model]}"
+            # The paper's protocol withholds no figure, but a claim needs more than the figure.
+            attacks = [result.description for result in results]
+            attacks += [
+                worst.description
+                for worst in self.run.worst_cases
+                if any(result.description.norm == worst.description.norm for result in results)
+            ]
+            failures = (f for each in attacks for f in self.run.trust.causes(each, [model], model))
+            for question in dict.fromkeys(failure.check.question for failure in failures):
+                yield f'{model} failed the check "{question}"'
             if missed := [
                 result.description.title for result in results if model not in result.models
             ]:

@@ -68,7 +68,7 @@ def write_paper(paper: Reproduction, store: RunStore) -> None:
         for n, rows in paper.values.groupby("table")
     ]
     context: dict[str, Any] = {"model_styles": model_styles(evidence.models)}
-    context |= dict.fromkeys(("groups", "rankings", "distrusted", "differences", "gallery"), ())
+    context |= dict.fromkeys(("groups", "rankings", "differences", "gallery"), ())
     if evidence.main:
         write_values(evidence.main, store)
         context = run_context(evidence.main)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.grids import family
+from brittle.analysis.withholding import WITHHELD
 from brittle.core.aliases import ALIASES
 from brittle.core.radii import parse_radii
 from brittle.distortions.alexnet import STANDARD
@@ -87,6 +88,11 @@ def _from_run(evidence: Evidence, row: Any) -> tuple[pd.DataFrame, list[str]]:
                 differences.append(f"{origin} stands in for {title}, and is not the paper's model")
     if run is evidence.imagenet_c and keys["metric"] == "accuracy":
         keys |= {"metric": "mean_accuracy", "condition": ""}
+    causes = _where(run.summary, {"study": study, "model": keys["model"], "metric": WITHHELD})
+    if (causes := causes[causes.source.isin(["", keys["source"]])]).size:
+        raise NotRun(
+            f"{keys['model']}'s figure is withheld by the check {causes.condition.iloc[0]}"
+        )
     found = _where(run.summary, keys)
     if row.condition.startswith("eps="):
         (radius,) = parse_radii(row.condition.removeprefix("eps="), "linf")

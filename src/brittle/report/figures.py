@@ -13,9 +13,10 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from brittle.analysis.analyse import Analysis, Result
+from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import Curve
 from brittle.analysis.statistics import wilson
+from brittle.analysis.trust import Result
 from brittle.core.radii import NORMS, format_radius
 from brittle.report.formats import Handles
 

@@ -1,17 +1,18 @@
 """What a report is made of, sections and tables, and a table's Markdown, LaTeX and CSV forms."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 from matplotlib.axes import Axes
 
-from brittle.analysis.scorecard import BEST, DISTRUSTED
+from brittle.analysis.scorecard import BEST, FEWER_ATTACKS
+from brittle.analysis.withholding import WITHHELD
 from brittle.core.naming import printable
 
-MARKS = {BEST: "★", DISTRUSTED: "⚠"}
+MARKS = {BEST: "★", FEWER_ATTACKS: "⚠"}
 
 
 class Cell(NamedTuple):
@@ -28,6 +29,11 @@ class Cell(NamedTuple):
 
 
 BLANK = Cell("–")
+NO_FIGURE = Cell(WITHHELD)
+
+
+def why_withheld(causes: Mapping[str, str]) -> str:
+    return " ".join(f"Withheld for {name}: {cause}" for name, cause in causes.items())
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,12 @@ class Table:
     corner: str = "Model"  # the heading of the rows' names
     # How the terminal prints it. A collapsed table is long, and only the page shows it.
     layout: Literal["transposed", "upright", "collapsed"] = "transposed"
-    warning: str = ""  # goes in its files, which may be copied without the page
+    withheld: str = ""  # the causes, which go in its files, since those get copied without the page
+    in_words: bool = False  # its cells are sentences, which wrap
 
     @property
-    def warned_caption(self) -> str:
-        return f"{self.caption}. {self.warning}" if self.warning else self.caption
+    def whole_caption(self) -> str:
+        return f"{self.caption}. {self.withheld}" if self.withheld else self.caption
 
 
 Handles = dict[str, Any]  # the legend's entries, by name
@@ -57,7 +64,7 @@ class Section:
     text: str
     tables: list[Table]
     drawings: dict[str, Drawing] = field(default_factory=dict)  # by their files' name
-    warning: str = ""  # goes in its figures' files, which may be copied without the page
+    withheld: str = ""  # the causes, which go in its figures' files too
 
     def prefixed(self, prefix: str) -> "Section":
         """A copy whose files don't overwrite those of the same study in another run."""
@@ -77,9 +84,9 @@ def markdown(table: Table) -> str:
     rows = [[name, *map(str, cells)] for name, cells in table.rows.items()]
     titles = [table.corner, *table.columns]
     header, *body = ([escape(text) for text in row] for row in (titles, *rows))
-    rule = [":--", *["--:"] * len(table.columns)]
+    rule = [":--", *[":--" if table.in_words else "--:"] * len(table.columns)]
     lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
-    return "\n".join([escape(table.warned_caption), "", *lines, ""])
+    return "\n".join([escape(table.whole_caption), "", *lines, ""])
 
 
 _LATEX = str.maketrans(
@@ -107,21 +114,26 @@ def latex(table: Table) -> str:
         return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{lines}\end{{tabular}}" if details else lines
 
     rows = [latex_row(latex_text(name), *map(stacked, its)) for name, its in table.rows.items()]
-    return booktabs(table.name, table.warned_caption, [table.corner, *table.columns], rows)
+    titles = [table.corner, *table.columns]
+    wrapped = rf"p{{{0.85 / len(titles):.2f}\linewidth}}" * len(titles) if table.in_words else ""
+    return booktabs(table.name, table.whole_caption, titles, rows, wrapped)
 
 
 def latex_row(*cells: str) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def booktabs(name: str, caption: str, titles: Sequence[str], body: Sequence[str]) -> str:
+def booktabs(
+    name: str, caption: str, titles: Sequence[str], body: Sequence[str], columns: str = ""
+) -> str:
+    columns = columns or "l" + "r" * (len(titles) - 1)
     lines = [
         r"% Needs \usepackage{booktabs}, and LuaLaTeX or XeLaTeX for names in other scripts.",
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{latex_text(caption)}}}",
         rf"\label{{tab:{name}}}",
-        rf"\begin{{tabular}}{{l{'r' * (len(titles) - 1)}}}",
+        rf"\begin{{tabular}}{{{columns}}}",
         *(r"\toprule", latex_row(*map(latex_text, titles)), r"\midrule", *body, r"\bottomrule"),
         r"\end{tabular}",
         r"\end{table}",

@@ -5,7 +5,7 @@ from typing import Any
 
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.grids import unscored
-from brittle.analysis.notes import merged
+from brittle.analysis.notes import merged, remedies
 from brittle.core.radii import NORMS, format_radius
 from brittle.store.manifest import Manifest, MeasurementEntry, ModelEntry
 
@@ -39,6 +39,7 @@ def _sentences(analysis: Analysis) -> Iterator[str]:
     for name, model in run.models.items():
         if set(model.precisions_used) - {"fp32"}:
             yield f"Gradient searches on {name} ran in {', and in '.join(model.precisions_used)}."
+    yield from remedies(run)
     for name, model in run.models.items():
         yield from _adaptive(name, model, run)
     yield from (union.description.method for union in analysis.unions)
@@ -65,7 +66,7 @@ def _model(name: str, model: ModelEntry, shape: tuple[int, ...]) -> str:
 
 
 def _adaptive(name: str, model: ModelEntry, run: Manifest) -> Iterator[str]:
-    if model.surrogate:
+    if model.surrogate and "surrogate" not in model.remedies:
         yield f"The backward pass of {name} used {model.surrogate} (BPDA)."
     if model.draws:
         yield (

@@ -10,10 +10,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from brittle.analysis.analyse import Analysis
-from brittle.analysis.notes import merged
+from brittle.analysis.notes import merged, remedies
 from brittle.analysis.ranking import rankings
 from brittle.analysis.scorecard import scorecard
 from brittle.report import formats
+from brittle.report.checks import checks_section, tally
 from brittle.report.figures import run_styles
 from brittle.report.gallery import data_uri, differences, gallery
 from brittle.report.methods import methods
@@ -54,7 +55,7 @@ def write_sections(shown: Iterable[formats.Section], store: RunStore) -> dict[st
             write(f"tables/{table.name}.md", formats.markdown(table).encode())
             write(f"tables/{table.name}.tex", formats.latex(table).encode())
         for name, drawing in section.drawings.items():
-            figure = render(drawing, section.warning)
+            figure = render(drawing, section.withheld)
             pictures[name] = data_uri(figure.pop("svg"), "svg+xml")
             for kind, content in figure.items():
                 write(f"figures/{name}.{kind}", content)
@@ -73,9 +74,10 @@ def run_context(analysis: Analysis) -> dict[str, Any]:
         "rankings": rankings(analysis),
         "scorecard": scorecard_table(analysis),
         "notes": merged(analysis.notes),
-        "distrusted": analysis.warnings | analysis.by_group.warnings,
+        "remedies": list(remedies(analysis.manifest)),
+        "checks": tally(analysis),
         "methods": methods(analysis),
-        "sections": sections(analysis) + mistakes_section(analysis),
+        "sections": [*sections(analysis), checks_section(analysis), *mistakes_section(analysis)],
         "differences": differences(analysis),
         "gallery": gallery(analysis),
         "model_styles": run_styles(analysis),

@@ -9,10 +9,10 @@ import pandas as pd
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import Curve
 from brittle.analysis.grids import Grid
-from brittle.analysis.scorecard import BEST, DISTRUSTED, entries
+from brittle.analysis.scorecard import BEST, FEWER_ATTACKS, entries
 from brittle.core.radii import NORMS, format_radius
 from brittle.core.records import RELEASED, Description
-from brittle.report.formats import BLANK, booktabs, latex_row, latex_text
+from brittle.report.formats import BLANK, NO_FIGURE, booktabs, latex_row, latex_text, why_withheld
 
 # The keys in references.bib, by study, by setting, and by kind of data.
 CITED = {
@@ -59,7 +59,10 @@ def references(analysis: Analysis) -> str:
     """BibTeX entries for the studies that have results, and for the data if it is a known set."""
     ran = [r.description for r in analysis.attacks + analysis.grids if not r.description.is_own]
     cited = [_cited(description) for description in ran]
-    if any(model.draws or model.surrogate for model in analysis.manifest.models.values()):
+    if any(
+        model.remedies or model.draws or model.surrogate
+        for model in analysis.manifest.models.values()
+    ):
         cited.append(CITED_OPTIONS["draws"])
     keys = " ".join([*cited, CITED_DATA.get(analysis.manifest.data.kind, "")]).split()
     known = files(__package__).joinpath("references.bib").read_text(encoding="utf-8")
@@ -114,10 +117,15 @@ def results_table(analysis: Analysis) -> str:
     caption += ". The best is in bold." if len(view.members) > 1 else "."
     for mark, meaning in (
         ("†", "Its lead is not significant"),
-        ("⚠", "A trust check failed, or it met fewer attacks"),
+        ("⚠", "It met fewer attacks than another"),
     ):
         if any(latex_text(mark) in row for row in body):
             caption += f" {mark} {meaning}."
+    shown: list[Curve | Grid] = [*view.curves, *view.grids]
+    causes = dict.fromkeys(
+        why_withheld({n: why}) for r in shown for n, why in view.withheld(r).items()
+    )
+    caption = " ".join([caption, *causes])
     return booktabs("results", caption, ["Method", *others, *titles], body)
 
 
@@ -130,14 +138,16 @@ def _rows(view: Analysis, columns: list[dict[str, str]]) -> Iterator[str]:
 def _column(
     view: Analysis, result: Curve | Grid, radius: float | None, metric: str = "accuracy"
 ) -> dict[str, str]:
-    found, cells = entries(view, result, metric, radius), {}
-    trusted = {name: entry.value for name, entry in found.items() if entry.mark != DISTRUSTED}
+    found = entries(view, result, metric, radius)
+    cells = {name: NO_FIGURE.value for name, entry in found.items() if entry.cause}
+    found = {name: entry for name, entry in found.items() if name not in cells}
+    rivals = {name: entry.value for name, entry in found.items() if entry.mark != FEWER_ATTACKS}
     for name, entry in found.items():
         spread = "" if pd.isna(entry.deviation) else f" ± {100 * entry.deviation:.1f}"
         cells[name] = latex_text(f"{100 * entry.value:.1f}{spread}")
-        if name not in trusted:
+        if name not in rivals:
             cells[name] += latex_text("⚠")
-        elif len(found) > 1 and entry.value == max(trusted.values()):
+        elif len(found) > 1 and entry.value == max(rivals.values()):
             cells[name] = rf"\textbf{{{cells[name]}}}"
             if entry.mark != BEST:
                 cells[name] += latex_text("†")

@@ -37,15 +37,15 @@ STYLE: Any = {
 UNDATED: Any = {"svg": {"Date": None}, "png": {}, "pdf": {"CreationDate": None}}
 
 
-def render(draw: Drawing, warning: str = "") -> dict[str, bytes]:
-    """Draw the figure. The warning goes above the PNG and the PDF; the SVG is for the page."""
+def render(draw: Drawing, withheld: str = "") -> dict[str, bytes]:
+    """Draw the figure. `withheld` goes above the PNG and the PDF; the SVG is for the page."""
     # Matplotlib warns of each family in the list that isn't installed.
     installed = set(font_manager.get_font_names())
     families = [FONT, *(font for font in FALLBACKS if font in installed), "sans-serif"]
     with mpl.rc_context(STYLE | {"font.family": families}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = _drawn(draw)
-        written = "".join([warning, *(text.get_text() for text in figure.findobj(Text))])
+        written = "".join([withheld, *(text.get_text() for text in figure.findobj(Text))])
         if _lacking(written, [FONT]):
             # Type 42 can't embed the OpenType outlines that most such fonts have.
             mpl.rcParams["pdf.fonttype"] = 3
@@ -58,8 +58,8 @@ def render(draw: Drawing, warning: str = "") -> dict[str, bytes]:
             content = io.BytesIO()
             figure.savefig(content, format=kind, dpi=160, bbox_inches=box, metadata=metadata)
             files[kind] = content.getvalue()
-            if warning and kind == "svg":
-                figure.suptitle(fill(warning, 90), y=1, va="bottom", color="#B00020", size="small")
+            if withheld and kind == "svg":
+                figure.suptitle(fill(withheld, 90), y=1, va="bottom", color="#B00020", size="small")
                 box = figure.get_tightbbox().padded(0.1)
     return files
 

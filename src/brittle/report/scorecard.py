@@ -1,12 +1,15 @@
 """The scorecard as a table for people."""
 
 from brittle.analysis.analyse import Analysis
-from brittle.analysis.scorecard import BEST, DISTRUSTED, Column, Entry, scorecard
+from brittle.analysis.scorecard import BEST, FEWER_ATTACKS, Column, Entry, scorecard
 from brittle.core.radii import format_distance
-from brittle.report.formats import BLANK, MARKS, Cell, Table
+from brittle.report.formats import BLANK, MARKS, NO_FIGURE, Cell, Table, why_withheld
 
 SIDE_BY_SIDE = 4  # more rows than this don't fit across a terminal
-MEANINGS = {BEST: "ahead of all the others by the test", DISTRUSTED: "distrusted"}
+MEANINGS = {
+    BEST: "ahead of all the others by the test",
+    FEWER_ATTACKS: "met fewer attacks than another",
+}
 
 
 def scorecard_table(analysis: Analysis) -> Table:
@@ -26,10 +29,15 @@ def scorecard_table(analysis: Analysis) -> Table:
         caption += f". {MARKS[mark]} {MEANINGS[mark]}"
     titles, corner = [column.title for column in columns], view.noun.capitalize()
     few = len(rows) <= SIDE_BY_SIDE
-    return Table("scorecard", caption, titles, rows, corner, "transposed" if few else "upright")
+    withheld = why_withheld(card.withheld)
+    return Table(
+        "scorecard", caption, titles, rows, corner, "transposed" if few else "upright", withheld
+    )
 
 
 def _cell(column: Column, entry: Entry) -> Cell:
+    if entry.cause:
+        return NO_FIGURE
     if column.unit == "count":
         return Cell(f"{entry.value:,.0f}")
     write = {

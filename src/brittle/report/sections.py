@@ -5,10 +5,11 @@ from functools import partial
 
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import WORST_CASE, Curve
+from brittle.analysis.trust import Result
 from brittle.core.records import UNION
 from brittle.report import figures, tables
 from brittle.report.conditions import conditions_section, corruptions_section
-from brittle.report.formats import Section
+from brittle.report.formats import Section, why_withheld
 from brittle.report.frequencies import filters_section, fourier_section, spectra_section
 from brittle.report.matrices import matrix_section
 
@@ -59,25 +60,21 @@ def _sections(analysis: Analysis) -> dict[str, Section]:
     curves = sorted(
         analysis.curves, key=lambda curve: curve.description.study not in (WORST_CASE, UNION)
     )
-    shown = [(curve.description, _section(analysis, curve)) for curve in curves]
-    shown += [
-        (g.description, GRID_SECTIONS[g.description.kind](analysis, g)) for g in analysis.grids
-    ]
-    every = [
-        *(
-            warned(section, analysis) if description.attacked else section
-            for description, section in shown
-        ),
-        *(spectra_section(analysis, spectra) for spectra in analysis.spectra if spectra.models),
-    ]
-    return {section.key: section for section in every}
+    shown: list[tuple[Result, Section]] = [(curve, _section(analysis, curve)) for curve in curves]
+    shown += [(g, GRID_SECTIONS[g.description.kind](analysis, g)) for g in analysis.grids]
+    shown += [(each, spectra_section(analysis, each)) for each in analysis.spectra if each.models]
+    return {section.key: _with_causes(section, analysis, result) for result, section in shown}
 
 
-def warned(section: Section, analysis: Analysis) -> Section:
-    """Give the warnings to each table and figure, since their files get copied without the page."""
-    warning = " ".join(f"Don't trust {name}: {text}." for name, text in analysis.warnings.items())
-    shown = [replace(table, warning=warning) for table in section.tables]
-    return replace(section, tables=shown, warning=warning)
+def _with_causes(section: Section, analysis: Analysis, result: Result) -> Section:
+    """Say in each table and figure what it withholds, since their files get copied alone."""
+    causes = analysis.withheld(result)
+    for name in analysis.members.keys() - causes.keys():  # of the examples made on itself
+        if failures := analysis.trust.causes(result.description, [name], name):
+            causes[name] = " ".join(failure.cause for failure in failures)
+    text = why_withheld({name: causes[name] for name in analysis.members if name in causes})
+    shown = [replace(table, withheld=text) for table in section.tables]
+    return replace(section, tables=shown, withheld=text)
 
 
 def _section(analysis: Analysis, curve: Curve) -> Section:

@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from brittle.analysis.analyse import Analysis, Result
+from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import Curve
 from brittle.analysis.grids import Grid
 from brittle.analysis.groups import deviation_in
 from brittle.analysis.mistakes import confusions
+from brittle.analysis.trust import Result
 from brittle.core.radii import format_distance, format_radius
-from brittle.report.formats import BLANK, Cell, Table
+from brittle.report.formats import BLANK, NO_FIGURE, Cell, Table
 
 EXTREMES = 5  # classes shown from each end of a long ranking
 LONG = 20  # rows
@@ -21,6 +22,8 @@ LONG = 20  # rows
 
 def percent(row: Any, images: int | None = None) -> Cell:
     """Format a summary row as a percentage and its interval, with n if that isn't `images`."""
+    if row and row.withheld:
+        return NO_FIGURE
     if row is None or not row.n:
         return BLANK if row is None else Cell("–", "n = 0")
     count = f", n = {row.n}" if row.n != images else ""
@@ -32,8 +35,13 @@ def percent(row: Any, images: int | None = None) -> Cell:
 
 def lookup(analysis: Analysis, result: Result, metric: str, *keys: str) -> dict[Any, Any]:
     """Index a metric's summary rows by model and these columns. A missing radius becomes 0."""
-    rows = analysis.values(result, metric).fillna({"eps": 0.0}).itertuples()
-    return {(row.model, *(getattr(row, key) for key in keys)): row for row in rows}
+    rows = analysis.values(result, metric).fillna({"eps": 0.0})
+    withheld = [
+        bool(analysis.trust.causes(result.description, analysis.members[model], source))
+        for model, source in zip(rows.model, rows.source, strict=True)
+    ]
+    found = rows.assign(withheld=withheld).itertuples()
+    return {(row.model, *(getattr(row, key) for key in keys)): row for row in found}
 
 
 def _radii(curve: Curve) -> list[str]:
@@ -72,7 +80,9 @@ def distances(analysis: Analysis, curve: Curve) -> Table:
     metrics = ("median_distance", "mean_distance", "not_found")
     median, mean, missed = (lookup(analysis, curve, metric) for metric in metrics)
     rows = {
-        key[0]: [cell(median[key]), cell(mean[key]), Cell(f"{missed[key].value:.0f}")]
+        key[0]: [NO_FIGURE] * len(metrics)
+        if median[key].withheld
+        else [cell(median[key]), cell(mean[key]), Cell(f"{missed[key].value:.0f}")]
         for key in median
     }
     caption = (
@@ -165,6 +175,8 @@ def by_class(analysis: Analysis, curve: Curve, radius: float, name: str) -> Iter
 
 
 def number(row: Any, digits: int) -> Cell:
+    if row and row.withheld:
+        return NO_FIGURE
     if row is None or np.isnan(row.value):
         return BLANK
     return Cell(f"{row.value:.{digits}f}", f"{row.low:.{digits}f}–{row.high:.{digits}f}")

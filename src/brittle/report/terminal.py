@@ -10,9 +10,11 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from brittle.analysis.analyse import Analysis
-from brittle.analysis.notes import merged
+from brittle.analysis.notes import merged, remedies
 from brittle.analysis.ranking import rankings
+from brittle.analysis.withholding import WITHHELD
 from brittle.core.naming import printable
+from brittle.report.checks import tally
 from brittle.report.formats import Table
 from brittle.report.scorecard import scorecard_table
 from brittle.report.sections import sections
@@ -32,11 +34,16 @@ def print_results(analysis: Analysis, console: Console) -> None:
         for line in [*(": ".join(standing) for standing in ranking.standings), *ranking.pairs]:
             console.print(Padding(Text(line), (0, 0, 0, 2), expand=False))
         console.print()
+    for line in (f"Checks: {tally(analysis)}.", *remedies(analysis.manifest), ""):
+        console.print(Text(printable(line)), soft_wrap=True)
     print_notes(analysis.notes, console)
     said: set[str] = set()
     for ranking in found:
-        rest = [*(caution for caution in ranking.cautions if caution not in said), *ranking.advice]
-        said |= {*ranking.cautions}
+        rest = [
+            *(printable(text) for text in ranking.withheld if text not in said),
+            *ranking.advice,
+        ]
+        said |= {*ranking.withheld}
         console.print(
             Text(" ").join([Text(ranking.headline, "bold"), *map(Text, rest)]), soft_wrap=True
         )
@@ -44,7 +51,7 @@ def print_results(analysis: Analysis, console: Console) -> None:
 
 def print_notes(notes: Iterable[Note], console: Console) -> None:
     for note in (shown := merged(notes)):
-        label = ("Warning: ", "bold red") if note.check or note.caution else ("Note: ", "yellow")
+        label = ("Withheld: ", "bold red") if note.gap == WITHHELD else ("Note: ", "yellow")
         console.print(Text.assemble(label, printable(str(note))), soft_wrap=True)
     if shown:
         console.print()

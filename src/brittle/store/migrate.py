@@ -34,6 +34,14 @@ DEFAULTS = {
     "classwise": PGD_DEFAULTS,
     "transfer": PGD_DEFAULTS | {"momentum": 0, "diversity": 0, "kernel": 0},
 }
+# The warnings that format 1 kept among a model's notes. Saturated logits were no fault.
+QUESTIONS = {
+    "randomised": "Do its answers repeat?",
+    "batch_dependent": "Is its answer the same alone and in a batch?",
+    "softmax": "Does its output have usable scores?",
+    "saturated": "Does its output have usable scores?",
+    "surrogate": "Does its surrogate answer as it does?",
+}
 
 
 def migrated(files: Files, folder: str, records: pa.Schema) -> Files:
@@ -179,16 +187,33 @@ def _manifest(old: Values) -> Values:
     data = old["data"]
     if data.get("bit_depth", 0) == 0:
         data |= {"bit_depth": 16, "depth_unchecked": True}
-    models = {
-        name: {MODEL_KEYS.get(key, key): value for key, value in model.items()}
-        for name, model in old["models"].items()
-    }
+    models = {name: _model(model) for name, model in old["models"].items()}
     measurements = {
         key.replace("pgd", "pgd_quick") if _is_quick_pgd(entry) else key: _measurement(entry)
         for key, entry in old["measurements"].items()
     }
     old.pop(UNDER_WAY, None)
     return old | {"format_version": 2, "models": models, "measurements": measurements}
+
+
+def _model(old: Values) -> Values:
+    model = {MODEL_KEYS.get(key, key): value for key, value in old.items()}
+    model |= {"notes": [], "checks": [], "remedies": {}}
+    for note in old["notes"]:
+        if name := note.get("check") or note.get("caution"):
+            # Its first sentence says what was found. The rest is advice for an earlier release.
+            measured = note["text"].partition(". ")[0].removesuffix(".") + "."
+            check = {"name": name, "question": QUESTIONS[name], "measured": measured}
+            is_sigmoid = "single output" in measured  # whose class never changed
+            check["of_gradient"] = name not in ("randomised", "batch_dependent") and not is_sigmoid
+            model["checks"].append(check | {"passed": name == "saturated"})
+        else:
+            model["notes"].append(note)
+    if draws := old.get("draws"):
+        model["remedies"]["draws"] = f"averages each gradient over {draws} draws (EOT)"
+    if surrogate := old.get("surrogate"):
+        model["remedies"]["surrogate"] = f"uses {surrogate} in the backward pass (BPDA)"
+    return model
 
 
 def _measurement(old: Values) -> Values:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from brittle.analysis.gate import baseline, thresholds
 from brittle.analysis.gate.checks import Check, MissingResults
-from brittle.analysis.gate.distrust import trust_checks
+from brittle.analysis.gate.distrust import is_fit, trust_checks
 from brittle.analysis.gate.points import Run, on_more_images, open_run, select
 from brittle.analysis.gate.rules import Rule
 from brittle.core.errors import BrittleError, did_you_mean
@@ -32,8 +32,10 @@ def _apply(rule: Rule, run: Run, opened: Callable[[Path], Run]) -> Iterator[Chec
     if rule.min_accuracy is not None:
         points = select(run, rule, [rule.study])
         yield from trust_checks(run, points, rule.allow)
+        points = [point for point in points if is_fit(run, point, rule.allow)]
         for point in (*points, *on_more_images(run, points)):
-            yield thresholds.min_accuracy(point, rule.min_accuracy, rule.confident)
+            if is_fit(run, point, rule.allow):
+                yield thresholds.min_accuracy(point, rule.min_accuracy, rule.confident)
     if rule.against:
         yield from _against(rule, run, opened(rule.against))
 
@@ -43,12 +45,21 @@ def _against(rule: Rule, run: Run, old: Run) -> Iterator[Check]:
     yield from trust_checks(run, points, rule.allow)
     pairs, warnings = baseline.paired(points, run, old, rule)
     yield from warnings
+    earlier = [before for _, before in pairs]
+    fit = [
+        (now, before)
+        for now, before in pairs
+        if is_fit(run, now, rule.allow) and is_fit(old, before, rule.allow)
+    ]
     if rule.max_drop is None:
-        yield from thresholds.no_significant_fall(pairs, old.folder)
+        withheld = [before for before in earlier if not is_fit(old, before, rule.allow)]
+        if withheld:
+            yield from trust_checks(old, withheld, rule.allow, f"In {old.folder}: ")
+        if fit:
+            yield from thresholds.no_significant_fall(fit, old.folder)
         return
     if old.folder.samefile(run.folder):
         yield Check(result="warn", text="The run is set against itself, so nothing can fall.")
     yield from baseline.unmatched(pairs, old, rule)
-    earlier = [before for _, before in pairs]
     yield from trust_checks(old, earlier, rule.allow, f"In {old.folder}: ")
-    yield from (thresholds.max_drop(*pair, rule.max_drop, old.folder) for pair in pairs)
+    yield from (thresholds.max_drop(*pair, rule.max_drop, old.folder) for pair in fit)

@@ -1,30 +1,33 @@
-"""The warnings that fail a rule, since they could make an accuracy look too high."""
+"""What fails a rule whatever the accuracy: a withheld figure, or results that are lacking."""
 
 from collections.abc import Iterator, Sequence
 
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.gate.checks import Check, Reason
 from brittle.analysis.gate.points import Point, Run, attacks_behind
-from brittle.analysis.trust import OF_GRADIENTS
 
-OF_ATTACKS_ONLY = {*OF_GRADIENTS, "invalid", "unmet"}
 OF_MISSING_ATTACKS = {"unmet", "no_gradient", "targeted"}
+
+
+def is_fit(run: Run, point: Point, allowed: Sequence[str]) -> bool:
+    """Whether the point's figure may be stated and tested."""
+    causes = run.analysis.trust.causes(point.description, [point.model])
+    return all(cause.check.name in allowed for cause in causes)
 
 
 def trust_checks(
     run: Run, points: Sequence[Point], allowed: Sequence[str], prefix: str = ""
 ) -> Iterator[Check]:
-    """Fail each warning about these points that isn't allowed, and pass on the cautions."""
-    models = {point.model for point in points}
-    for name, warning in _warnings(run.analysis, models, points):
-        text = f"{prefix}{warning} (--allow {name})"
+    """Fail each doubt about these points that isn't allowed, and warn of weak attacks."""
+    for name, doubt in _doubts(run.analysis, points):
+        text = f"{prefix}{doubt} (--allow {name})"
         if name in allowed:
             yield Check(result="pass", text=text)
         else:
             reason: Reason = "missing" if name in OF_MISSING_ATTACKS else "distrusted"
             yield Check(result="fail", reason=reason, text=text)
     for note in run.analysis.notes:
-        if note.caution and note.model in ("", *models) and _any_attacked(points):
+        if note.gap == "weak_attacks" and _any_attacked(points):
             yield Check(result="warn", text=f"{prefix}{note}")
 
 
@@ -32,22 +35,23 @@ def _any_attacked(points: Sequence[Point]) -> bool:
     return any(point.radius is not None for point in points)
 
 
-def _warnings(
-    run: Analysis, models: set[str], points: Sequence[Point]
-) -> Iterator[tuple[str, str]]:
-    """Yield each warning's name and text."""
+def _doubts(run: Analysis, points: Sequence[Point]) -> Iterator[tuple[str, str]]:
+    """Yield each doubt's name and text."""
     if not run.manifest.data.labelled:
         yield "unlabelled", "The images have no labels, so a model that ignores them scores 100%."
+    for point in points:
+        for failure in run.trust.causes(point.description, [point.model]):
+            what = f"{point.model}, {point.description.heading}"
+            yield failure.check.name, f"{what}: the figure is withheld. {failure.cause}"
+    attacked = [point for point in points if point.radius is not None]
     for note in run.notes:
-        name = note.check or note.gap
-        if name and note.model in models and (_any_attacked(points) or name not in OF_ATTACKS_ONLY):
-            yield name, str(note)
-    for point in (point for point in points if point.radius is not None):
+        if note.gap in ("invalid", "unmet") and note.model in {point.model for point in attacked}:
+            yield note.gap, str(note)
+    for point in attacked:
         ran = [curve.description for curve in attacks_behind(run, point)]
         has_gradients = run.manifest.models[point.model].access == "gradients"
-        needs_one = (
-            has_gradients and point.description.norm != "spatial"
-        )  # whose grid is exhaustive
+        # The grid of rotations and shifts is exhaustive.
+        needs_one = has_gradients and point.description.norm != "spatial"
         if needs_one and all(description.is_gradient_free for description in ran):
             yield "no_gradient", f"{point}: no gradient attack ran at this radius."
         if all(description.target for description in ran):

@@ -58,7 +58,8 @@ class Run:
 
 
 def open_run(folder: Path) -> Run:
-    analysis = analyse(RunStore(DiskFiles(folder), str(folder)))
+    # A rule may allow a withheld figure, so each one asks for itself.
+    analysis = analyse(RunStore(DiskFiles(folder), str(folder)), withhold=False)
     if any(note.gap == "unfinished" for note in analysis.notes):
         raise MissingResults(f"{folder} is unfinished. Run its command again first.")
     return Run(folder, analysis)

@@ -6,14 +6,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from brittle.analysis.trust import WARNING_LABELS
 from brittle.config.options import Commas, Options
 from brittle.config.settings import Settings, read_config
 from brittle.core.errors import BrittleError, did_you_mean
 from brittle.core.radii import Norm, parse_radii
 from brittle.distortions.alexnet import ALEXNET_ERRORS
 
-ALLOWABLE = (*WARNING_LABELS, "invalid", "unmet", "no_gradient", "targeted", "unlabelled")
+ALLOWABLE = (
+    *("masked_gradient", "randomised", "batch_dependent", "softmax", "saturated", "surrogate"),
+    *("nan", "zero_gradient", "gradient_free", "plateau", "still_falling"),
+    *("invalid", "unmet", "no_gradient", "targeted", "unlabelled"),
+)
 BESIDE_A_FILE = ("against", "model", "allow", "confident")  # the flags that reach its rules
 THRESHOLDS = {"min_accuracy", "max_drop"}
 

@@ -11,13 +11,12 @@ from brittle.core.generators import fixed_randomness
 from brittle.core.records import Record
 from brittle.data.labels import LabelMap
 from brittle.engine.device import describe_device
-from brittle.engine.judge import usable
 from brittle.models.classifier import Classifier
 from brittle.models.draws import Draws
 from brittle.runner.preflight.chance import chance_diagnosis
 from brittle.runner.preflight.classes import restriction_advice
 from brittle.runner.preflight.space import space_notes
-from brittle.store.manifest import ModelEntry, Note
+from brittle.store.manifest import Check, ModelEntry, Note
 from brittle.store.merging import refuse
 from brittle.studies.context import ModelInfo, RunContext
 from brittle.studies.measurement import Measurement
@@ -25,7 +24,6 @@ from brittle.studies.task import LoadedModel, pixels_of
 
 TRAIT_IMAGES, TRIAL_IMAGES, TIMED_PASSES = 5, 100, 6
 SURROGATE_IMAGES, SURROGATE_AGREEMENT = 20, 0.8
-SATURATED_GAP = 17  # between the top two logits: past it, fp32's softmax is exactly 1
 
 
 def examine(
@@ -35,15 +33,15 @@ def examine(
     first = context.items[:TRAIT_IMAGES][: max(2, loaded.batch_size)]
     pixels = pixels_of(context.reader, first, loaded)
     started = time.perf_counter()
-    warnings = _trait_warnings(loaded, pixels)
+    checks = _trait_checks(loaded, pixels)
     seconds = (time.perf_counter() - started) / (2 * len(first))
-    repeatable = all(warning.check != "randomised" for warning in warnings)
+    repeatable = all(check.name != "randomised" for check in checks)
     if loaded.draws:
         seconds *= loaded.draws.per_query
-        warnings = [warning for warning in warnings if warning.check != "randomised"]
+        checks = [check for check in checks if check.name != "randomised"]
     if model.surrogate is not None:
         _check_surrogate(model.surrogate, loaded, pixels)
-        warnings += _unlike_surrogate(model.surrogate, loaded, context)
+        checks += _unlike_surrogate(model.surrogate, loaded, context)
 
     spec = context.settings.models[model.name]
     notes = [*checkpoint.notes, *space_notes(checkpoint, context)]
@@ -88,7 +86,8 @@ def examine(
         surrogate=checkpoint.surrogate,
         family=spec.family or _family_named(spec.group) or _family_of(model.network),
         group=spec.group or "",
-        notes=[*warnings, *(Note(text=text, model=model.name) for text in notes)],
+        checks=checks,
+        notes=[Note(text=text, model=model.name) for text in notes],
     )
     _time_inference(loaded, context, entry, pixels[:1])
     return ModelInfo(entry, labels, seconds)
@@ -109,7 +108,7 @@ def _check_surrogate(surrogate: Classifier, loaded: LoadedModel, pixels: Tensor)
 
 def _unlike_surrogate(
     surrogate: Classifier, loaded: LoadedModel, context: RunContext
-) -> list[Note]:
+) -> list[Check]:
     """Warn if the surrogate answers otherwise, since its gradient then leads attacks astray."""
     items, alike = context.items[:SURROGATE_IMAGES], 0
     for item in items:
@@ -124,7 +123,8 @@ def _unlike_surrogate(
         f"Its surrogate gives its answer on only {alike} of {len(items)} clean images, so attacks "
         "may fail and overstate its accuracy. Check the surrogate's weights and normalisation."
     )
-    return [Note(text=text, model=loaded.module.name, caution="surrogate")]
+    question = "Does its surrogate answer as it does?"
+    return [Check(name="surrogate", question=question, measured=text, passed=False)]
 
 
 def _repeats(model: nn.Module, draws: Draws, image: Tensor) -> bool:
@@ -224,32 +224,14 @@ def _behaviour(loaded: LoadedModel, pixels: Tensor) -> list[float]:
     return numbers.nan_to_num().tolist()  # huge logits overflow, and JSON has no infinity
 
 
-def _trait_warnings(loaded: LoadedModel, pixels: Tensor) -> list[Note]:
+def _trait_checks(loaded: LoadedModel, pixels: Tensor) -> list[Check]:
     with torch.no_grad():
-        first, second = (loaded.module(pixels) for _ in range(2))
-    found = {}
-    top = first[usable(first)].topk(2).values
-    spread = top[:, 0] - top[:, 1]
-    if _differ(first, second):
-        found["randomised"] = (
-            "Its outputs change from one pass to the next, even in evaluation mode, so its "
-            "results are unreliable. Set 'draws' in its options, such as 20, to average the "
-            "attacks and the scores over that randomness."
-        )
-    checkpoint = loaded.module.checkpoint
-    if checkpoint.access is Access.LABELS:
-        pass  # its scores are made up from its answers
-    elif checkpoint.access is Access.SCORES:
-        pass  # the rest are about gradients
-    elif loaded.outputs.are_probabilities:
-        found["softmax"] = (
-            "Its outputs are probabilities, not logits. The attacks use their logarithm, but a "
-            "softmax can round the gradient away: remove it to be sure."
-        )
-    elif len(spread) and spread.median() > SATURATED_GAP:
-        found["saturated"] = (
-            f"Its logits are saturated: the top two are typically {spread.median():.0f} apart. "
-            "The default losses withstand that, but plain cross-entropy, as in the paper's "
-            "protocol and in many other attacks, has no usable gradient and overstates robustness."
-        )
-    return [Note(text=text, model=loaded.module.name, check=check) for check, text in found.items()]
+        if not _differ(loaded.module(pixels), loaded.module(pixels)):
+            return []
+    text = (
+        "Its outputs change from one pass to the next, even in evaluation mode. Set 'draws' in its "
+        "options, such as 20, to average the attacks and the scores over that randomness."
+    )
+    return [
+        Check(name="randomised", question="Do its answers repeat?", measured=text, passed=False)
+    ]

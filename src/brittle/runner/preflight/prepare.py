@@ -148,7 +148,10 @@ def _try_model(
     fingerprint, before = cache.fingerprints[name], context.store.manifest()
     info = retry_until_it_fits(lambda: examine(loaded, context, labels, fingerprint), loaded)
     context.models[name] = info
-    info.entry.checks += [Check(**finding._asdict()) for finding in loaded.module.findings]
+    info.entry.checks += [
+        Check(name="model", of_gradient=False, **finding._asdict())
+        for finding in loaded.module.findings
+    ]
     if before and name in before.models:
         check_model(context.store.name, name, before.models[name], info.entry)
         info.entry.preprocessing_cost = before.models[name].preprocessing_cost
