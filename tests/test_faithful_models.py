@@ -275,6 +275,17 @@ def test_what_a_pass_changes_is_undone(call):
     assert state(model) == before and model.offset == 0
 
 
+def test_an_observer_that_the_first_images_do_not_move_is_undone_too():
+    def call(self, x):
+        logits = self.net(x * self.peak)
+        self.peak.copy_(self.peak.maximum(x.max()))
+        return logits
+
+    model = Holder(call, net=linear(), peak=torch.ones(()))
+    (loaded := judged(model))(IMAGES + 1)
+    assert loaded(IMAGES).equal(linear()(IMAGES))
+
+
 def test_a_cache_is_filled_once_and_stays_whole():
     fills = []
 

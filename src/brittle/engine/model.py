@@ -87,7 +87,8 @@ class Model(Generic[N]):
         if self.surrogate is None and not self.outputs.are_probabilities:
             return module
         surrogate = None if self.surrogate is None else disposable(self.surrogate, self.probe)
-        return _AsSearched(replace(self, module=module, surrogate=surrogate)).eval()
+        model: Model[Any] = self
+        return _AsSearched(replace(model, module=module, surrogate=surrogate)).eval()
 
     def search(
         self, pixels: Tensor, copy: Copy, seeds: Callable[[], Sequence[int]]

@@ -46,7 +46,8 @@ def _bounds(batch: int | torch.SymInt) -> tuple[int, int | None]:
     """The least and the largest batch that the graph takes."""
     if isinstance(batch, int):
         return batch, batch
-    allowed = batch.node.shape_env.bound_sympy(batch.node.expr)
+    node: Any = batch.node
+    allowed = node.shape_env.bound_sympy(node.expr)
     return int(allowed.lower), int(allowed.upper) if allowed.upper < 2**31 else None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,13 @@ from torch import Tensor, nn
 from brittle.core.errors import is_out_of_memory
 from brittle.models.freezing import freeze
 from brittle.models.guarded import Guarded
-from brittle.models.parts import on_each_call, reach
+from brittle.models.parts import Parts, on_each_call, reach
 from brittle.models.state import generators_restored, undone
+
+
+class Loan(NamedTuple):
+    parts: Parts
+    undo: ExitStack  # hands them back
 
 
 class Lent(nn.Module):
@@ -23,7 +28,7 @@ class Lent(nn.Module):
         self.device = next((tensor.device for tensor in self.parameters()), None)
         self.dtype: torch.dtype | None = None  # of its input, as the first pass shows
         self.hidden: list[nn.Module] = []  # the layers that only a pass showed
-        self._loan: ExitStack | None = None  # ends by handing the model back
+        self._loan: Loan | None = None
 
     def train(self, mode: bool = True) -> Self:
         return self
@@ -46,7 +51,7 @@ class Lent(nn.Module):
         parts = reach([self.model, self.hidden])
         with ExitStack() as loan:
             loan.callback(setattr, self, "_loan", None)
-            self._loan = loan
+            self._loan = Loan(parts, loan)
             loan.enter_context(generators_restored(parts.generators))
             _borrow(parts.modules, parts.parameters, loan)
             yield
@@ -60,7 +65,8 @@ class Lent(nn.Module):
 
     def _first_pass(self, inputs: Tensor) -> Any:
         """Find the dtype that the model takes, and borrow each further layer that it calls."""
-        listed = reach([self.model, self.hidden])
+        assert self._loan is not None
+        listed, undo = self._loan
         known = set(map(id, listed.modules))
 
         def borrow(module: nn.Module) -> None:
@@ -70,10 +76,9 @@ class Lent(nn.Module):
             new = [part for part in parts.modules if id(part) not in known]
             # A layer with no state may have been made by this very pass.
             if parts.parameters or next(module.buffers(), None) is not None:
-                assert self._loan is not None
                 known.update(map(id, new))
                 self.hidden += new
-                _borrow(new, parts.parameters, self._loan)
+                _borrow(new, parts.parameters, undo)
 
         weights = (p.dtype for p in listed.parameters if p.is_floating_point())
         errors = []
@@ -101,15 +106,15 @@ def all_borrowed(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def layers_of(network: nn.Module) -> list[nn.Module]:
-    """Every module that the network reaches, without Brittle's own wrappers."""
-    return [part for part in reach(network).modules if not isinstance(part, Lent | Guarded)]
+def layers_of(parts: Parts) -> list[nn.Module]:
+    """A network's modules, without Brittle's own wrappers."""
+    return [part for part in parts.modules if not isinstance(part, Lent | Guarded)]
 
 
 @contextmanager
 def on_trial(network: nn.Module) -> Iterator[None]:
     """For passes of a network that has no guards yet. Whatever they change is undone."""
-    with all_borrowed(network), undone(layers_of(network), counters=True):
+    with all_borrowed(network), undone(layers_of(reach(network)), counters=True):
         yield
 
 

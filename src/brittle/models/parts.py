@@ -97,12 +97,12 @@ def enclosed(function: FunctionType) -> Iterator[Any]:
 
 
 def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, (Tensor, type, ModuleType)):
+        return ()
     if isinstance(value, COLLECTIONS):
         if len(value) > MOST_ITEMS:
             return ()
         return list(value.values() if isinstance(value, dict) else value)
-    if isinstance(value, Tensor | type | ModuleType):
-        return ()
     if isinstance(value, FunctionType):
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         return *enclosed(value), *defaults, *_globals_of(value)
@@ -130,6 +130,8 @@ def _globals_of(function: FunctionType) -> list[Any]:
 
 def _used_members(kind: type) -> list[Any]:
     """The methods and class attributes that a call can come to, which leaves out `__init__`."""
+    if not is_own(kind):
+        return []
     owners = [vars(owner) for owner in kind.__mro__ if is_own(owner)]
     names, found = ["__call__", "forward"], []
     for name in names:  # it grows

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from brittle.models.copying import uncompiled, unless_it_fails
 from brittle.models.guarded import Finding, Guarded
 from brittle.models.lent import layers_of
 from brittle.models.parts import reach
-from brittle.models.state import Snapshot, same_draws, state_of, undone
+from brittle.models.state import same_draws, state_of, undone
 
 ROUNDING = 0.05  # of the gap between two images' outputs; a scale set for each batch moves less
 CONFIRMATIONS = 12  # so that randomness that no seed fixes isn't taken for the batch's doing
@@ -25,9 +24,10 @@ def settle(model: Guarded, image: Tensor, alone: bool, quantised: bool = False) 
     noise = torch.rand(image.shape, generator=torch.Generator().manual_seed(0)).to(image.device)
     noise = 0.6 * noise.round()  # unlike any image, in its mean, spread and range
     with torch.no_grad(), uncompiled():
-        generators = reach(model.network).generators
+        parts = reach(model.network)
+        generators = parts.generators
         with same_draws(generators, image.device):
-            outputs = _find_restless(model, image.repeat(2, 1, 1, 1), noise.repeat(2, 1, 1, 1))
+            outputs = _find_restless(model, layers_of(parts), torch.cat([image, noise]))
         if model.restless:
             _find_counts(model, generators, torch.cat([image, noise]))
         _find_batch_effect(model, generators, image, noise, alone, quantised)
@@ -36,24 +36,21 @@ def settle(model: Guarded, image: Tensor, alone: bool, quantised: bool = False) 
                 model.ends_in_sigmoid = _is_a_probability(model, image, noise)
 
 
-def _find_restless(model: Guarded, first: Tensor, second: Tensor) -> Tensor:
+def _find_restless(model: Guarded, layers: Sequence[nn.Module], pixels: Tensor) -> Tensor:
     """Find the layers that a pass changes. To fill a cache once is no change."""
-    model.restless = []
-    layers = layers_of(model.network)
-    with ExitStack() as undo:
-        before = undo.enter_context(undone(layers, counters=True))
-        outputs = model.scores(first)
-        between = undo.enter_context(undone(layers, parameters=False))
-        model.scores(second)
-        for start, middle in zip(before, between, strict=True):
-            is_overwritten = start.has_shapes_of(middle) and not start.has_values_of(middle)
-            if is_overwritten or not middle.has_values_of(Snapshot(start.module)):
-                model.restless.append(start.module)
+    with undone(layers, counters=True) as snapshots:
+        outputs = model.scores(pixels)
+        written = [snapshot for snapshot in snapshots if snapshot.was_written()]
+        model.restless = [each.module for each in written if not each.was_reshaped()]
+        if reshaped := [each.module for each in written if each.was_reshaped()]:
+            with undone(reshaped) as again:
+                model.scores(1 - pixels)
+                model.restless += [each.module for each in again if each.was_written()]
     kinds = some_of(list(dict.fromkeys(type(part).__name__ for part in model.restless)), 3)
     model.findings.append(
         Finding(
             "Does a pass leave the model as it was?",
-            f"Two passes changed {len(model.restless)} of its {len(layers)} modules.",
+            f"A pass changed {len(model.restless)} of its {len(layers)} modules.",
             not model.restless,
             f"What a pass changes in {kinds} is undone after it." if kinds else "",
         )

@@ -4,6 +4,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from brittle.core.generators import fixed_randomness
 from brittle.models.parts import ATOMS, MOST_ITEMS, is_own
 
 Entries = dict[Any, Any]
+ARRAYS = (Tensor, nn.Parameter, np.ndarray)
 
 
 class Snapshot:
@@ -22,41 +24,51 @@ class Snapshot:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.tables = [(table, _entries(table)) for table in _tables(module)]
-        self.numbers = [
-            value
-            for _, entries in self.tables
-            for value in entries.values()
-            if type(value) is float or _is_array(value)
-        ]
+        tables = _tables(module)
+        self.empty = [table for table in tables if not len(table)]  # most are, so they go apart
+        self.tables = [(table, _entries(table)) for table in tables if len(table)]
+        self.given = self.tables  # what the module got to work on
+        self.copies: list[tuple[Any, Any]] = []
 
     def isolate(self, copies: dict[int, Any], parameters: bool) -> None:
         """Give the module copies of its tensors, so that nothing writes to those noted here."""
         for table, entries in self.tables:
             for key, value in entries.items():
-                if _is_array(value) and (parameters or not isinstance(value, nn.Parameter)):
+                is_wanted = type(value) in ARRAYS and (
+                    parameters or type(value) is not nn.Parameter
+                )
+                if is_wanted and _is_array(value):
                     if id(value) not in copies:
                         copies[id(value)] = _copy(value)
                     table[key] = copies[id(value)]
+                    self.copies.append((value, copies[id(value)]))
+        if self.copies:
+            self.given = [(table, _entries(table)) for table, _ in self.tables]
 
-    def has_shapes_of(self, other: "Snapshot") -> bool:
-        ours, theirs = ([getattr(v, "shape", None) for v in s.numbers] for s in (self, other))
-        return ours == theirs
+    def was_written(self) -> bool:
+        """Whether any tensor or float has been written since, even with the value that it had."""
+        if any(getattr(copy, "_version", 0) or not _equal(old, copy) for old, copy in self.copies):
+            return True
+        if not any(self.empty) and all(_holds(*pair) for pair in self.given):
+            return False
+        return [*map(id, _numbers(self.given))] != [
+            *map(id, _numbers(Snapshot(self.module).tables))
+        ]
 
-    def has_values_of(self, other: "Snapshot") -> bool:
-        return self.has_shapes_of(other) and all(map(_equal, self.numbers, other.numbers))
+    def was_reshaped(self) -> bool:
+        """Whether a tensor has come, gone or changed its shape, as when a cache is filled."""
+        old, new = self.tables, Snapshot(self.module).tables
+        return _shapes(old) != _shapes(new)
 
     def restore(self, counters: bool) -> None:
         """Put all back. Counts and logs of calls go on, unless `counters` or a cache needs them."""
         changed = [(table, old) for table, old in self.tables if not _holds(table, old)]
-        counters = counters or (bool(changed) and not self.has_shapes_of(Snapshot(self.module)))
-        for table, old in changed:
-            new = _entries(table)
-            if counters:
-                _fill(table, old)
-            elif not all(map(_is_plain, [*old.values(), *new.values()])):
-                counts = {k: v for k, v in new.items() if type(v) is type(old.get(k)) is int}
-                _fill(table, old | counts)
+        changed += [(table, {}) for table in filter(len, self.empty)]
+        counts = [{} if counters else _counts(table, old) for table, old in changed]
+        if any(counts) and self.was_reshaped():
+            counts = [{}] * len(changed)
+        for (table, old), going_on in zip(changed, counts, strict=True):
+            _fill(table, old | going_on)
 
 
 @contextmanager
@@ -111,7 +123,7 @@ def _tables(module: nn.Module) -> list[Any]:
     tables, seen = [], set()
     waiting: list[Any] = [vars(module)]
     for value in waiting:  # it grows
-        if isinstance(value, dict | list | deque):
+        if isinstance(value, (dict, list, deque)):
             if not value:
                 tables.append(value)
             elif id(value) not in seen and len(value) <= MOST_ITEMS:
@@ -119,7 +131,7 @@ def _tables(module: nn.Module) -> list[Any]:
                 tables.append(value)
                 items = value.values() if isinstance(value, dict) else value
                 waiting += [item for item in items if type(item) not in ATOMS]
-        elif not isinstance(value, nn.Module | Tensor | type | ModuleType | FunctionType):
+        elif not isinstance(value, (Tensor, set, tuple, nn.Module, type, ModuleType, FunctionType)):
             kind: type = type(value)
             if is_own(kind):
                 waiting.append(getattr(value, "__dict__", None))
@@ -127,15 +139,16 @@ def _tables(module: nn.Module) -> list[Any]:
 
 
 def _entries(table: Any) -> Entries:
-    if isinstance(table, list | deque):
+    if isinstance(table, (list, deque)):
         return dict(enumerate(table))
-    return dict(table.items()) if len(table) else {}
+    return table.copy() if type(table) is dict else dict(table.items())
 
 
 def _holds(table: Any, entries: Entries) -> bool:
     if len(table) != len(entries):
         return False
-    return not entries or all(entries.get(k, table) is v for k, v in _entries(table).items())
+    now = _entries(table)
+    return now.keys() == entries.keys() and all(map(is_, now.values(), entries.values()))
 
 
 def _fill(table: Any, entries: Entries) -> None:
@@ -143,15 +156,34 @@ def _fill(table: Any, entries: Entries) -> None:
         table.clear()
         table.extend(entries.values())
         return
-    for key in [key for key, _ in table.items() if key not in entries]:
+    now = _entries(table)
+    for key in now.keys() - entries.keys():
         del table[key]
     for key, value in entries.items():
-        table[key] = value
+        if now.get(key, table) is not value:
+            table[key] = value
+
+
+def _numbers(tables: Sequence[tuple[Any, Entries]]) -> list[Any]:
+    values = (value for _, entries in tables for value in entries.values())
+    return [value for value in values if type(value) is float or _is_array(value)]
+
+
+def _shapes(tables: Sequence[tuple[Any, Entries]]) -> list[Any]:
+    return [getattr(value, "shape", None) for value in _numbers(tables)]
+
+
+def _counts(table: Any, old: Entries) -> Entries:
+    """The whole numbers that have changed, or all of a table that is a log of calls."""
+    new = _entries(table)
+    if all(map(_is_plain, [*old.values(), *new.values()])):
+        return new
+    return {k: v for k, v in new.items() if type(v) is type(old.get(k)) is int and v != old[k]}
 
 
 def _is_plain(value: Any) -> bool:
     """Whether it could be an entry in a log of calls."""
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | str)
+    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in (int, str)
 
 
 def _is_array(value: Any) -> bool:
@@ -170,7 +202,7 @@ def _copy(value: Any) -> Any:
 
 def _equal(first: Any, second: Any) -> bool:
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return first is second or bool(np.array_equal(first, second, equal_nan=True))
+        return bool(np.array_equal(first, second, equal_nan=True))
     if (first.dtype, first.device) != (second.dtype, second.device):
         return False
     return first.is_meta or first.equal(second) or first.nan_to_num().equal(second.nan_to_num())
