@@ -14,6 +14,7 @@ from brittle.analysis.curves import Curve, Scores
 from brittle.analysis.grids import Cell, Grid, grid_rows
 from brittle.analysis.statistics import ALPHA
 from brittle.store.manifest import Manifest, Note
+from brittle.store.merging import probes_differ
 
 KEYS = ["study", "model", "source", "condition", "norm", "eps", "metric"]
 OF_PAIRS = ("cosine_similarity", "classes_won")
@@ -33,7 +34,8 @@ class Groups:
             group = model.group or (f"{name} (alone)" if name in self.named else name)
             for other in (members := self.members.setdefault(group, [])):
                 before = manifest.models[other]
-                alike = (before.fingerprint, before.probe) == (model.fingerprint, model.probe)
+                alike = before.fingerprint == model.fingerprint
+                alike = alike and not probes_differ(before.probe, model.probe)
                 if alike and answers.get(other) == answers.get(name):
                     self.copies[name] = other
             if name not in self.copies:

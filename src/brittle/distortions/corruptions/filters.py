@@ -95,6 +95,8 @@ def _mixed(lines: Tensor, taps: Taps) -> Tensor:
 
 def _transposed(matrix: Tensor) -> Tensor:
     """`matrix.T.contiguous()`, by a channels-last kernel that is three times as fast on a CPU."""
+    if matrix.device.type == "mps":  # which lacks that kernel
+        return matrix.T.contiguous()
     channels = matrix.view(1, 1, 1, -1).permute(0, 3, 1, 2)
     return F.channel_shuffle(channels, len(matrix)).view(-1, len(matrix))
 
