@@ -161,11 +161,18 @@ def image_and_text(kind):
 @pytest.mark.parametrize("kind", ["CLIP", "Siglip"])
 def test_zero_shot_gives_transformers_own_logits(kind):
     own = image_and_text(kind)
-    expected = own("a photo of a red.", "a photo of a sea lion.", "a photo of a tench.")
+    stop = "." if kind == "CLIP" else ""  # SigLIP was trained without punctuation
+    expected = own(*(f"a photo of a {name}{stop}" for name in ("red", "sea lion", "tench")))
     for prompts in (True, "a photo of a {}.", ["a photo of a {name}."]):
         model = load("net", ("red", "sea_lion", "n01440764"), prompts=prompts)
         assert torch.allclose(model(IMAGES), expected.logits_per_image, atol=1e-3)
     assert not any("text_" in name for name in model.state_dict())
+
+
+def test_siglip_reads_lower_case_whatever_its_tokenizer_does():
+    expected = image_and_text("Siglip")("a red", "a sea lion").logits_per_image
+    model = load("net", ("Red", "Sea Lion"), prompts="A {}!")
+    assert torch.allclose(model(IMAGES), expected, atol=1e-3)
 
 
 def test_several_prompts_are_averaged_as_unit_vectors():

@@ -47,6 +47,9 @@ FORMS = {
     "frozen": lambda: torch.jit.freeze(torch.jit.script(NET)),
     "exported": exported,
     "exported for any batch": lambda: exported(dynamic_shapes=[{0: torch.export.Dim("batch")}]),
+    "exported for 3 to 5 images": lambda: exported(
+        dynamic_shapes=[{0: torch.export.Dim("batch", min=3, max=5)}]
+    ),
     "an export's module": lambda: exported().module(),
     "an export inside a module": lambda: nn.Sequential(exported().module()),
 }
@@ -206,3 +209,18 @@ def test_synsets_pass_over_a_background_output(classes, first):
         {"m": {"model": model, "classes": classes}}, "val", "clean", size=8
     ).records
     assert records.correct.all() and set(records.label) == {index + first for index in chosen}
+
+
+def test_two_sets_of_logits_that_disagree_are_refused():
+    both = returning(lambda f, z: (z, z.flip(1)))
+    with pytest.raises(BrittleError, match=r"items 0 and 1 give different answers.*'output'"):
+        load(both)(DATA[0])
+    assert torch.equal(load(both, output=1)(DATA[0]), NET(DATA[0]).flip(1))
+
+
+def test_an_exported_graph_follows_the_model_to_another_device():
+    network = Wrapped(NET, lambda net, x: net(x) + torch.arange(4, device=x.device))
+    program = torch.export.export(network, (pixels(4),))
+    moved = load(program).to("meta")
+    assert moved(DATA[0].to("meta")).is_meta
+    assert torch.equal(program.module()(pixels(4)), network(pixels(4)))

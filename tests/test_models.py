@@ -264,3 +264,30 @@ def test_a_vit_of_another_size_loads_from_a_training_checkpoint(prefix):
     options = {"architecture": "test_vit", "weights": "best.pth.tar", "size": 32}
     loaded = load_model("m", ModelSpec(**options, mean=0, std=1))
     assert torch.equal(loaded(images := pixels(2, side=32)), vit(images))
+
+
+def test_arguments_reach_a_timm_folder_and_no_other_model():
+    network, overlay = timm_folder()
+    network.global_pool = timm.layers.SelectAdaptivePool2d(pool_type="max", flatten=True)
+    images = pixels(2, side=32)
+    expected = network(functional.normalize(images, overlay["mean"], overlay["std"]))
+    assert torch.allclose(
+        load("net", arguments={"global_pool": "max"})(images), expected, atol=1e-5
+    )
+    with pytest.raises(BrittleError, match="a network that timm builds"):
+        load(linear(), arguments={"global_pool": "max"})
+
+
+def test_a_mistyped_folder_is_not_asked_of_the_hub(monkeypatch):
+    monkeypatch.setattr("brittle.models.hub.hf_hub_download", None)
+    Path("checkpoints/vit").mkdir(parents=True)
+    with pytest.raises(BrittleError, match=r"has no vitt\. Did you mean 'checkpoints/vit'"):
+        load("checkpoints/vitt")
+
+
+def test_a_surrogate_may_be_another_model_of_the_run():
+    data = labelled(net := linear())
+    box = {"model": lambda images: net(images).numpy(), "surrogate": "float"}
+    results = run({"float": net, "box": box}, data, "fgsm", eps=0.005)
+    robust = exact_distances(net, *data, "linf") > 0.005
+    assert list(by_image(results, "fgsm", model="box")[0.005]) == list(robust)

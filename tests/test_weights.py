@@ -3,6 +3,7 @@
 import copy
 import enum
 import os
+import re
 from argparse import Namespace
 from collections import OrderedDict, defaultdict
 from pathlib import Path
@@ -133,8 +134,11 @@ BOTH = {
 
 
 @pytest.mark.parametrize("key", BOTH)
-def test_raw_weights_are_used_and_an_option_picks_the_averaged_ones(key):
-    raw, averaged = load(BOTH[key]()), load(None, weights_key=key)
+def test_two_sets_of_weights_are_refused_until_an_option_picks_one(key):
+    with pytest.raises(BrittleError, match=f"several sets.*'{key}.*'weights_key'") as refusal:
+        load(BOTH[key]())
+    first = re.search(r"Give one of '(.*?)'", str(refusal.value))[1]
+    raw, averaged = load(None, weights_key=first), load(None, weights_key=key)
     assert is_network(raw, RAW) and is_network(averaged, AVERAGED)
     assert f"not those under '{key}" in raw.checkpoint.notes[0]
     assert f"Those under '{key}" in averaged.checkpoint.notes[0]
@@ -152,14 +156,14 @@ def test_averaged_parameters_take_the_raw_buffers(kind):
     nn.utils.vector_to_parameters(
         nn.utils.parameters_to_vector(AVERAGED.parameters()), expected.parameters()
     )
-    assert "'ema.shadow'" in load(content).checkpoint.notes[0]
+    assert "'ema.shadow'" in load(content, weights_key="model").checkpoint.notes[0]
     assert torch.allclose(load(None, weights_key="ema")(IMAGES), expected(IMAGES), atol=1e-6)
 
 
 def test_the_choice_reaches_the_results_and_guards_the_folder():
     save_file(under("ema.", convnet(seed=1)) | under("model.", convnet()), "w.safetensors")
     options, data = {"model": convnet(seed=2), "weights": "w.safetensors"}, labelled(convnet())
-    results = run({"m": options}, data, "clean", out="run")
+    results = run({"m": options | {"weights_key": "model"}}, data, "clean", out="run")
     assert results.records.correct.all()
     assert any("'model' are used, not those under 'ema'" in note for note in results.notes)
     with pytest.raises(BrittleError, match="other weights"):
@@ -297,3 +301,33 @@ def test_googlenet_transforms_its_input_as_its_pretrained_weights_do(given):
 def test_transform_input_is_refused_for_another_network():
     with pytest.raises(BrittleError, match="Inception and GoogLeNet"):
         load(RAW.state_dict(), transform_input=True)
+
+
+def test_a_half_precision_copy_of_the_weights_is_no_second_set():
+    halves = {name: v.half() if v.is_floating_point() else v for name, v in under("").items()}
+    assert is_network(load({"model": under(""), "export": halves}), RAW)
+
+
+def vit(**arguments):
+    network = seeded(lambda: timm.create_model("test_vit", num_classes=4, img_size=32, **arguments))
+    return network.eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    "variant", [{"global_pool": "avg"}, {"qkv_bias": False}, {"init_values": 0.3}]
+)
+def test_a_variant_of_a_vit_is_read_off_its_keys(variant):
+    network = vit(**variant)
+    assert is_network(load(network.state_dict(), "test_vit", size=32), network)
+
+
+def test_arguments_reach_timm_and_the_fingerprint():
+    arguments = {"global_pool": "max", "depth": 2}
+    network = vit(**arguments)
+    with pytest.raises(BrittleError, match="'arguments'"):
+        load(network.state_dict(), "test_vit", size=32)
+    given, guessed = (
+        load(None, "test_vit", size=32, arguments=a) for a in (arguments, {"depth": 2})
+    )
+    assert is_network(given, network) and not is_network(guessed, network)
+    assert given.fingerprint() != guessed.fingerprint()

@@ -46,6 +46,7 @@ class ModelSpec(Options):
 
     model: Any = None
     architecture: str | None = None
+    arguments: dict[str, Any] | None = None  # for timm.create_model
     weights: Path | None = None
     mean: Annotated[tuple[float, ...] | None, BeforeValidator(_as_list)] = None
     std: Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(_as_list)] = None
@@ -106,6 +107,8 @@ def _check(name: str, spec: ModelSpec, others: set[str]) -> None:
         )
     if spec.architecture and not spec.weights:
         raise BrittleError(f"The model {name!r} has an architecture but no 'weights' file.")
+    if spec.arguments and not (spec.architecture or isinstance(spec.model, str | os.PathLike)):
+        raise BrittleError(f"The model {name!r} is built already, so it takes no 'arguments'.")
     if (spec.mean is None) != (spec.std is None):
         raise BrittleError(f"The model {name!r} needs both 'mean' and 'std', or neither.")
     if spec.mean and max(spec.mean) > 1:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from brittle.core.errors import BrittleError, some_of
 from brittle.models.classifier import Checkpoint
 from brittle.models.outputs import describe, logits_in
-from brittle.models.weights import State, by_preference, choice_note, pick
+from brittle.models.weights import TOP, State, by_preference, choice_note, pick
 from brittle.models.weights_file import read_weights
 from brittle.models.zero_shot import image_features, image_tower, is_image_and_text
 
@@ -92,7 +92,12 @@ def _read_probe(path: Path, key: str | None) -> tuple[State, list[str]]:
         }
         for place in sorted(places, key=by_preference)
     }
-    place = pick(file, list(states), key)
+    # Layers of other shapes are no rivals: they may be parts of one head.
+    first = next(iter(states.values()))["weight"]
+    rivals = {
+        p: state for p, state in states.items() if key or state["weight"].shape == first.shape
+    }
+    place = pick(file, rivals, key)
     weight, home = states[place]["weight"], file.homes[f"{place}weight"]
     # Anything as wide as the layer's input or output may be another layer of the same head.
     others = [
@@ -103,14 +108,14 @@ def _read_probe(path: Path, key: str | None) -> tuple[State, list[str]]:
         and (value.ndim > 1 or weight.shape[1] in value.shape or name.endswith("bias"))
         and (file.homes[name] == home or value.shape != weight.shape)
     ]
-    if others and place[:-1] != key:
+    if others and (place[:-1] or TOP) != key:
         raise BrittleError(
             f"{path} holds more than one linear layer: beside {place}weight are "
             f"{some_of(others, 4)}. If one layer is the whole head, name it as 'weights_key'. "
             "Otherwise give the whole model as FILE.py:FUNCTION."
         )
     alike = {p: state for p, state in states.items() if state["weight"].shape == weight.shape}
-    return states[place], [choice_note(file, alike, place, key)]
+    return states[place], [choice_note(file, alike, place)]
 
 
 def _choose_features(

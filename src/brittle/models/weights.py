@@ -17,7 +17,8 @@ State = dict[str, Any]
 # DataParallel, torch.compile, FSDP and activation checkpointing may wrap any inner part.
 WRAPPER = re.compile(r"\.(module|_orig_mod|_\w+_wrapped_module)(?=\.)")
 AUXILIARY = re.compile(r"aux", re.IGNORECASE)  # heads that only training uses
-RAW = ("state_dict", "model_state_dict", "model")  # only breaks ties, as released folders expect
+RAW = ("state_dict", "model_state_dict", "model")  # sets under these keys are named first
+TOP = "."  # the 'weights_key' of a set that is under no key
 
 
 class Misfit(Exception):
@@ -45,54 +46,69 @@ def load_weights(
         raise BrittleError(
             f"{path} doesn't fit this architecture, or this 'size'. "
             f"{next(iter(misfits.values()), '')}{file.describe()} "
-            f"The architecture's keys are {some_of(list(network.state_dict()), 4)}."
+            f"The architecture's keys are {some_of(list(network.state_dict()), 4)}. For a variant "
+            "of one of timm's, give its 'arguments' in the options."
         )
     raw = next(iter(fitting.values()))
     for place, averages in _parameters_alone(file, states, shaped_for(raw), raw):
         fitting.setdefault(place, raw | averages)
 
-    place = pick(file, list(fitting), key)
+    place = pick(file, fitting, key)
     network = shaped_for(fitting[place])
     _load(network, fitting[place])
     used = {id(value) for state in fitting.values() for value in state.values()}
-    notes = [choice_note(file, fitting, place, key), _unused_note(file, fitting[place], used)]
+    notes = [choice_note(file, fitting, place), _unused_note(file, fitting[place], used)]
     return network, [note for note in notes if note]
 
 
-def pick(file: WeightsFile, places: list[str], key: str | None) -> str:
-    """The first place that `key` names or leads to."""
-    for place in places:
-        if not key or place.startswith(f"{key}."):
-            return place
-    raise BrittleError(
-        f"{file.path} has no weights that fit under the 'weights_key' {key!r}. Those that fit are "
-        f"under {some_of([_shown(place) for place in places])}."
-    )
+def pick(file: WeightsFile, states: dict[str, State], key: str | None) -> str:
+    """The place that `key` names or leads to. Nothing tells which of two unlike sets was meant."""
+    named = "" if key == TOP else f"{key}."
+    if key and named in states:
+        return named
+    places = [place for place in states if not key or place.startswith(f"{key}.")]
+    if not places:
+        raise BrittleError(
+            f"{file.path} has no weights that fit under the 'weights_key' {key!r}. Those that fit "
+            f"are under {some_of([_shown(place) for place in states])}."
+        )
+    if not all(_same(states[places[0]], states[place]) for place in places):
+        raise BrittleError(
+            f"{file.path} holds several sets of weights that differ, as raw and averaged ones do. "
+            f"Give one of {some_of([_shown(place) for place in places])} as 'weights_key' in its "
+            "options."
+        )
+    return places[0]
 
 
 def by_preference(place: str) -> list[int]:
     return [RAW.index(part) if part in RAW else len(RAW) for part in place.split(".")[:-1]]
 
 
-def choice_note(file: WeightsFile, states: dict[str, State], place: str, key: str | None) -> str:
+def choice_note(file: WeightsFile, states: dict[str, State], place: str) -> str:
     others = [_shown(other) for other, state in states.items() if not _same(state, states[place])]
     if not others:
         return ""
-    advice = "" if key else " Give 'weights_key' in its options to pick, as for averaged weights."
     return (
         f"{file.path.name} holds several sets of weights. Those under {_shown(place)} are used, "
-        f"not those under {some_of(others)}.{advice}"
+        f"not those under {some_of(others)}."
     )
 
 
 def _shown(place: str) -> str:
-    return repr(place[:-1]) if place else "no key"
+    return repr(place[:-1] or TOP)
 
 
 def _same(first: State, second: State) -> bool:
     pairs = ((value, second.get(name)) for name, value in first.items())
     tensors = ((a, b) for a, b in pairs if isinstance(a, Tensor) and a.is_floating_point())
-    return all(isinstance(b, Tensor) and torch.equal(a, b.to(a.dtype)) for a, b in tensors)
+    return all(isinstance(b, Tensor) and _is_rounding_of(a, b) for a, b in tensors)
+
+
+def _is_rounding_of(first: Tensor, second: Tensor) -> bool:
+    """Whether they are equal in the coarser of their dtypes."""
+    coarser = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+    return torch.equal(first.to(coarser), second.to(coarser))
 
 
 def _states(file: WeightsFile, network: nn.Module, removed: tuple[str, ...]) -> dict[str, State]:

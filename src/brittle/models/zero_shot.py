@@ -1,6 +1,7 @@
 """The `prompts` option: a classifier made of a CLIP or SigLIP checkpoint and class names."""
 
 import re
+import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -105,8 +106,12 @@ def _encode(model: Any, texts: list[list[str]], names: Sequence[str]) -> Tensor:
     """Each class's unit vector: the mean of its prompts' unit vectors, as in CLIP's paper."""
     from brittle.models.hub import load_tokenizer
 
+    flat = [text for of_class in texts for text in of_class]
+    if model.config.model_type == "siglip":  # as in training; SigLIP 2's tokenizer doesn't do it
+        unmarked = (text.translate(str.maketrans("", "", string.punctuation)) for text in flat)
+        flat = [" ".join(text.lower().split()) for text in unmarked]
     tokens = load_tokenizer(str(model.name_or_path))(
-        [text for of_class in texts for text in of_class],
+        flat,
         padding=PADDING[model.config.model_type],
         max_length=model.config.text_config.max_position_embeddings,
         truncation=True,
