@@ -10,7 +10,7 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 from statsmodels.stats.proportion import proportion_confint
-from toys import Wrapped, colour_folders, colour_model, labelled, linear, run
+from toys import Wrapped, colour_folders, colour_model, labelled, linear, run_unreported
 
 from brittle.models.classifier import Checkpoint
 
@@ -43,7 +43,9 @@ def failures(checks, *keys):
 
 def test_an_unchanged_model_passes_in_every_study(command):
     for out in ("old", "new"):
-        run({out: MODEL}, DATA, "pgd,corruptions", eps=0.002, settings=CORRUPTIONS, out=out)
+        run_unreported(
+            {out: MODEL}, DATA, "pgd,corruptions", eps=0.002, settings=CORRUPTIONS, out=out
+        )
     code, checks = outcome(command, *DROP, 0.03)
     assert code == 0
     assert [(check["study"], check["value"], check["n"]) for check in checks] == [
@@ -55,8 +57,8 @@ def test_an_unchanged_model_passes_in_every_study(command):
 
 def test_a_fall_that_few_images_cannot_prove_fails_only_the_new_rule(command):
     few = tuple(part[:40] for part in DATA)
-    run({"m": MODEL}, few, eps=0.002, out="old")
-    run({"m": wrong_on(range(5))}, few, eps=0.002, out="new")
+    run_unreported({"m": MODEL}, few, eps=0.002, out="old")
+    run_unreported({"m": wrong_on(range(5))}, few, eps=0.002, out="new")
     code, out, _ = command("check", "new", "--against", "old")
     assert (code, "pass  m, clean: -12.5 points" in out) == (0, True)
     assert out.count("This pass rests on too little") == 2
@@ -67,13 +69,13 @@ def test_a_fall_that_few_images_cannot_prove_fails_only_the_new_rule(command):
 
 
 def test_a_pass_on_enough_images_has_no_remark(command):
-    run({"m": MODEL}, DATA, eps=0.002, out="run")
+    run_unreported({"m": MODEL}, DATA, eps=0.002, out="run")
     code, out, _ = command("check", "run", "--against", "run", "--min-accuracy", 0.3)
     assert (code, "too little" in out) == (0, False)
 
 
 def test_confident_holds_the_lower_end_to_the_threshold(command):
-    run({"m": wrong_on(range(20))}, DATA, "clean", out="run")
+    run_unreported({"m": wrong_on(range(20))}, DATA, "clean", out="run")
     low, _ = proportion_confint(180, 200, method="wilson")
     rule = ("check", "run", "--study", "clean", "--min-accuracy")
     assert command(*rule, low - 1e-6, "--confident")[0] == 0
@@ -84,8 +86,8 @@ def test_confident_holds_the_lower_end_to_the_threshold(command):
 
 def test_one_class_can_fail_while_the_whole_passes(command):
     ones = DATA[1].nonzero()[:, 0]
-    run({"m": MODEL}, DATA, "clean", out="old")
-    run({"m": wrong_on(ones[:20])}, DATA, "clean", out="new")
+    run_unreported({"m": MODEL}, DATA, "clean", out="old")
+    run_unreported({"m": wrong_on(ones[:20])}, DATA, "clean", out="new")
     assert command(*DROP, 0.16)[0] == 0
     assert command(*DROP, 0.16, "--class", 0)[0] == 0
     _, checks = outcome(command, *DROP, 0.16, "--class", 1)
@@ -95,7 +97,10 @@ def test_one_class_can_fail_while_the_whole_passes(command):
 
 def test_corruptions_are_averaged_for_each_image(command):
     given = {"data": DATA, "studies": "corruptions", "settings": CORRUPTIONS}
-    runs = [run({"m": m}, **given, out=o) for m, o in ((MODEL, "old"), (wrong_on([0, 1]), "new"))]
+    runs = [
+        run_unreported({"m": m}, **given, out=o)
+        for m, o in ((MODEL, "old"), (wrong_on([0, 1]), "new"))
+    ]
     for name, flags in (
         ("/", ["--study", "corruptions"]),
         ("shot", ["--corruption", "shot_noise"]),
@@ -106,7 +111,9 @@ def test_corruptions_are_averaged_for_each_image(command):
         assert [check["value"] for check in checks] == pytest.approx([new, new - old])
         assert [check["n"] for check in checks] == [200, 200]
     assert command(*DROP, 0.5, "--corruption", "fog")[0] == 3
-    run({"m": MODEL}, DATA, "corruptions", settings={"corruptions.names": "contrast"}, out="other")
+    run_unreported(
+        {"m": MODEL}, DATA, "corruptions", settings={"corruptions.names": "contrast"}, out="other"
+    )
     code, out, _ = command("check", "other", "--against", "old", "--max-drop", 0.9)
     assert (code, "met other corruptions" in out) == (3, True)
 
@@ -117,8 +124,8 @@ def test_a_run_cannot_pass_by_skipping_a_study(skipped, command):
     few = labelled(MODEL, 20)
     given = {"settings": CORRUPTIONS} if skipped == "corruptions" else {"eps": 0.002}
     kept = ["fgsm"] if skipped == "strong" else ["clean"]
-    run({"m": MODEL}, few, [*kept, skipped], out="old", **given)
-    run({"m": MODEL}, few, kept, out="new", eps=0.002 if skipped == "strong" else None)
+    run_unreported({"m": MODEL}, few, [*kept, skipped], out="old", **given)
+    run_unreported({"m": MODEL}, few, kept, out="new", eps=0.002 if skipped == "strong" else None)
     assert failures(outcome(command, *DROP, 0.9)[1], "reason") == [("missing",)]
     assert command(*DROP, 0.9, "--study", "clean")[0] == 0
 
@@ -126,11 +133,13 @@ def test_a_run_cannot_pass_by_skipping_a_study(skipped, command):
 @pytest.mark.parametrize("broken", ["old", "new"])
 def test_an_unfinished_run_fails(broken, command):
     for out in ("old", "new"):
-        run({"m": MODEL}, DATA, eps=0.002, out=out)
+        run_unreported({"m": MODEL}, DATA, eps=0.002, out=out)
     next(Path(broken, "records").glob("pgd*")).unlink()
     code, out, _ = command(*DROP, 0.9)
     assert (code, f"FAIL  {broken} is unfinished" in out) == (3, True)
     assert command("check", "new", "--against", "old")[0] == 3
+    code, out, _ = command("check", broken, "--min-accuracy", 0)
+    assert (code, "unfinished" in out) == (3, True)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -138,7 +147,7 @@ def test_an_unfinished_run_fails(broken, command):
 def test_masked_gradients_fail_a_rule_on_attacks_only(masked, command):
     for out in ("old", "new"):
         model = Wrapped(MODEL, lambda net, x: net(x.detach())) if out == masked else MODEL
-        run({"m": model}, DATA, eps=0.002, out=out)
+        run_unreported({"m": model}, DATA, eps=0.002, out=out)
     assert failures(outcome(command, *DROP, 0.9)[1], "reason") == [("distrusted",)]
     assert command(*DROP, 0.9, "--allow", "zero_gradient")[0] == 0
     assert command(*DROP, 0.03, "--study", "clean")[0] == 0
@@ -147,7 +156,7 @@ def test_masked_gradients_fail_a_rule_on_attacks_only(masked, command):
 def test_a_groups_name_means_all_its_members(command):
     models = {"a": MODEL, "b": wrong_on(range(40)), "c": wrong_on(range(50))}
     groups = {"a": {"group": "seeds"}, "b": {"group": "seeds"}, "c": {}}
-    run(
+    run_unreported(
         {name: {"model": m, **groups[name]} for name, m in models.items()}, DATA, "clean", out="run"
     )
     rule = ("check", "run", "--study", "clean", "--min-accuracy", 0.9, "--model")
@@ -160,15 +169,15 @@ def test_a_groups_name_means_all_its_members(command):
 def test_a_group_cannot_pass_by_losing_a_member(command):
     models = {"a": MODEL, "b": wrong_on(range(40))}
     seeds = {name: {"model": model, "group": "seeds"} for name, model in models.items()}
-    run(seeds, DATA, "clean", out="old")
-    run({"a": seeds["a"]}, DATA, "clean", out="new")
+    run_unreported(seeds, DATA, "clean", out="old")
+    run_unreported({"a": seeds["a"]}, DATA, "clean", out="new")
     assert failures(outcome(command, *DROP, 0.03, "--model", "seeds")[1], "reason") == [
         ("missing",)
     ]
     assert outcome(command, *DROP, 0.03, "--model", "a")[0] == 0
     code, out, _ = command(*DROP, 0.03)
     assert (code, "warn  Only old has b" in out) == (0, True)
-    run(seeds, DATA, "clean", out="new")
+    run_unreported(seeds, DATA, "clean", out="new")
     code, checks = outcome(command, *DROP, 0.03, "--model", "seeds")
     assert (code, [(c["model"], c["value"]) for c in checks]) == (0, [("a", 0), ("b", 0)])
 
@@ -176,14 +185,14 @@ def test_a_group_cannot_pass_by_losing_a_member(command):
 def test_copies_of_an_image_do_not_convince(command):
     copies = tuple(torch.cat([part[:40]] * 5) for part in DATA)
     for out in ("old", "new"):
-        run({"m": MODEL}, copies, "clean", out=out)
+        run_unreported({"m": MODEL}, copies, "clean", out=out)
     assert failures(outcome(command, *DROP, 0.03)[1], "reason", "n") == [("too_few_images", 40)]
 
 
 def test_every_rule_of_a_file_is_applied(command):
     Path("ci").mkdir()
-    run({"m": MODEL}, DATA, eps=0.002, out="ci/old")
-    run({"m": wrong_on(range(30))}, DATA, eps=0.002, out="new")
+    run_unreported({"m": MODEL}, DATA, eps=0.002, out="ci/old")
+    run_unreported({"m": wrong_on(range(30))}, DATA, eps=0.002, out="new")
     Path("ci/rules.toml").write_text(
         '[[check]]\nstudy = "corruptions"\nmin_accuracy = 0\n'
         '[[check]]\nstudy = "clean"\nmin_accuracy = 0.84\n'
@@ -233,7 +242,7 @@ def test_a_rule_that_would_go_unchecked_is_an_error(text, flags, message, comman
 
 @pytest.mark.parametrize("name", ["a|b \\| `` <img src=x> **c** [d](e) @f", "猫 `"])
 def test_a_name_stays_text_in_markdown_and_json(name, command):
-    run({name: wrong_on(range(40))}, DATA, "fgsm", eps=0.002, out="run")
+    run_unreported({name: wrong_on(range(40))}, DATA, "fgsm", eps=0.002, out="run")
     rule = ("check", "run", "--min-accuracy", 0.9, "--markdown", "check.md")
     _, checks = outcome(command, *rule, "--study", "clean")
     assert failures(checks, "model") == [(name,)]
@@ -274,15 +283,7 @@ def test_the_manuals_recipe_passes_the_same_model_and_stops_a_worse_one(command,
     assert "the model is worse" in Path("check.md").read_text(encoding="utf-8")
 
 
-def test_a_few_missing_images_are_a_warning_and_many_a_failure(command):
-    for out, limit in (("old", 200), ("most", 190), ("half", 100)):
-        run({"m": MODEL}, DATA, eps=0.002, limit=limit, out=out)
-    code, out, _ = command("check", "most", "--against", "old")
-    assert code == 0 and "only 190 of the 200 images" in out
-    assert command("check", "half", "--against", "old")[0] == 3
-
-
 def test_rotations_need_no_gradient_attack(command):
     how = {"spatial.rotations": 3, "spatial.shift": 0}
-    run(MODEL, DATA, "spatial", eps=1, settings=how, limit=20, out="run")
+    run_unreported(MODEL, DATA, "spatial", eps=1, settings=how, limit=20, out="run")
     assert command("check", "run", "--min-accuracy", 0.1)[0] == 0

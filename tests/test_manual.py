@@ -1,5 +1,6 @@
 """Runs the examples of the README and the manual, with tiny models in place of the named ones."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 import torchattacks
 from safetensors.torch import save_file
 from torch import nn
-from toys import Wrapped, brief, colour_folders, colour_model, labelled, linear
+from toys import Wrapped, brief, colour_folders, colour_model, labelled, linear, seeded
 
 import brittle
 import brittle.paper.one_recipe.experiment  # now, or it would keep the stand-in for the settings
@@ -37,10 +38,17 @@ def workshop(monkeypatch, few_rounds):
     colour_folders(Path("imagenet-c/fog/1"), 1, synsets()[:3])
     rows = [f"{name}/{index}.png,{name}" for name in NAMES for index in range(4)]
     Path("photos/labels.csv").write_text("\n".join(["image,label", *rows]))
-    network = timm.create_model("resnet18", num_classes=3)
-    for name in ("best", "baseline/seed0", "baseline/seed1", "ours/seed0", "ours/seed1"):
+    create = timm.create_model
+
+    def narrow(name, *given, **options):
+        layout = {"layers": (1, 1, 1, 1), "channels": (4, 4, 4, 4)} if name == "resnet18" else {}
+        return create(name, *given, **options | layout)
+
+    monkeypatch.setattr(timm, "create_model", narrow)
+    names = ("best", "baseline/seed0", "baseline/seed1", "ours/seed0", "ours/seed1")
+    for seed, name in enumerate(names):
         Path(name).parent.mkdir(exist_ok=True)
-        network.fc.reset_parameters()
+        network = seeded(lambda: narrow("resnet18", num_classes=3), seed)
         save_file(network.state_dict(), f"{name}.safetensors")
 
     def from_hub(source, normalised, backbone):
@@ -92,7 +100,10 @@ def test_the_examples_run(page, workshop, command):
             for line in code.replace("\\\n", " ").splitlines():
                 if (words := shlex.split(line, comments=True))[:1] == ["brittle"]:
                     status, _, err = command(*words[1:])
-                    assert status in ((0, 3) if words[1] == "check" else (0,)), (line, err)
+                    assert status == (3 if words[1] == "check" else 0), (line, err)
+                    if words[1] == "check":  # it found its results, but 12 images prove nothing
+                        checks = json.loads(command(*words[1:], "--json")[1])["checks"]
+                        assert {c["reason"] for c in checks} == {"too_few_images"}, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
