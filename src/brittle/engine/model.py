@@ -132,7 +132,8 @@ class Model(Generic[N]):
             elif copy.precision != "fp32":
                 made = halved(self.tuned.model, copy.precision, self.probe)
             if made is None:
-                logger.info("The model can't run as %s, and goes without", copy)
+                how = "compiled form" if copy.compiled else copy.precision
+                logger.info("The model can't run in %s, and goes without", how)
             self._copies[copy] = made
         return self._copies[copy]
 
