@@ -73,6 +73,12 @@ def few_rounds(monkeypatch):
 
 
 @pytest.fixture
+def no_report(monkeypatch):
+    """Writing the report is most of a small run's time, even without its figures."""
+    monkeypatch.setattr("brittle.runner.comparison.write_report", lambda *_: None)
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs the command line in this process; a traceback would fail the test."""
 

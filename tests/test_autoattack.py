@@ -7,7 +7,7 @@ import pytest
 import torch
 from digits import RADII
 from reference import STAGE_IMAGES, STAGES, digits, peer_accuracy
-from toys import by_image, exact_distances, labelled, linear, run, value
+from toys import by_image, exact_distances, labelled, linear, run_unreported, slow_but, value
 
 from brittle.attacks.apgd import checkpoint_gaps
 from brittle.attacks.autoattack import AutoAttack
@@ -15,6 +15,7 @@ from brittle.attacks.square import Square
 from brittle.core.randomness import uniforms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", RADII)
 def test_no_weaker_than_pyautoattack_on_a_robust_model(norm, monkeypatch):
     model, *data = digits()
@@ -29,9 +30,9 @@ def test_no_weaker_than_pyautoattack_on_a_robust_model(norm, monkeypatch):
     monkeypatch.setattr(Square, "step", counted)
     theirs = peer_accuracy(norm)
     assert 0.3 < theirs < 0.9  # an undefended model would prove nothing
-    results = run(model, data, "autoattack", norm=norm, eps=RADII[norm])
+    results = run_unreported(model, data, "autoattack", norm=norm, eps=RADII[norm])
     assert value(results, "autoattack", "accuracy")[0] <= theirs + 0.01
-    default = run(model, data, None, norm=norm, eps=RADII[norm])
+    default = run_unreported(model, data, None, norm=norm, eps=RADII[norm])
     assert value(default, "strong", "accuracy")[0] <= theirs + 1e-6
     assert 10 * default.records.queries.sum() < results.records.queries.sum()
     # A survivor met every stage in full, and every target cost one more look at the clean image.
@@ -41,7 +42,7 @@ def test_no_weaker_than_pyautoattack_on_a_robust_model(norm, monkeypatch):
     assert (survivors.queries - (100 + 9 * 101 + 9 * 201)).between(2000, 5001).all()
 
 
-@pytest.mark.parametrize("norm", RADII)
+@pytest.mark.parametrize("norm", slow_but(RADII, "linf"))
 @pytest.mark.parametrize("stage", STAGES)
 def test_each_stage_alone_is_as_strong_as_pyautoattacks(stage, norm, monkeypatch):
     """The cascade would hide a weak stage behind the others."""
@@ -49,17 +50,17 @@ def test_each_stage_alone_is_as_strong_as_pyautoattacks(stage, norm, monkeypatch
     monkeypatch.setattr(AutoAttack, "stages", lambda self: {stage: every(self)[stage]})
     model, images, labels = digits()
     data = images[:STAGE_IMAGES], labels[:STAGE_IMAGES]
-    results = run(model, data, "autoattack", norm=norm, eps=RADII[norm])
+    results = run_unreported(model, data, "autoattack", norm=norm, eps=RADII[norm])
     assert value(results, "autoattack", "accuracy")[0] <= peer_accuracy(norm, stage) + 0.031
 
 
-@pytest.mark.parametrize("classes", [2, 3, 6])
+@pytest.mark.parametrize("classes", slow_but([2, 3, 6], 2, 6))
 @pytest.mark.parametrize(("norm", "radius"), [("linf", 0.004), ("l2", 0.04)])
 def test_a_linear_model_has_its_exact_robust_accuracy(norm, radius, classes):
     model = linear(classes)
     data = labelled(model, 60)
     settings = {"autoattack.queries": 50}
-    results = run(model, data, "autoattack", norm=norm, eps=radius, settings=settings, out="run")
+    results = run_unreported(model, data, "autoattack", norm=norm, eps=radius, settings=settings)
     robust = exact_distances(model, *data, norm) > radius
     assert list(by_image(results, "autoattack")[radius]) == list(robust)
     first_stage = results.records.query("attack == 'apgd-ce'")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
-from toys import Wrapped, labelled, linear, run
+from toys import Wrapped, labelled, linear, run, slow_but
 
 CHROMIUM = (
     shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -18,7 +18,7 @@ def biased(index):
     return Wrapped(linear(), lambda net, x: net(x) + x.new_tensor([0.005 * index, 0]))
 
 
-@pytest.mark.parametrize("count", [1, 15])
+@pytest.mark.parametrize("count", slow_but([1, 2, 15], 2))
 @pytest.mark.figures
 def test_the_page_fits_sorts_and_asks_for_nothing(count):
     models = {f"organisation/a_rather_long_model_name.in1k_{i}": biased(i) for i in range(count)}

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 import torch
 from torch import nn
-from toys import Wrapped, labelled, linear, run_unreported, shortest
+from toys import Wrapped, labelled, linear, run_unanalysed, shortest, slow_but
 
 from brittle.analysis.analyse import analyse
 from brittle.analysis.statistics import Difference
@@ -26,7 +26,7 @@ STUDIES = "fgsm,bandits,transfer,frequency,corruptions,universal"
 
 
 def stored(folder, models, data, studies, **arguments):
-    run_unreported(models, data, studies, out=folder, eps=0.05, **arguments)
+    run_unanalysed(models, data, studies, out=folder, eps=0.05, **arguments)
     return RunStore(DiskFiles(folder), "run")
 
 
@@ -101,9 +101,10 @@ PLANTED = {
     "Mixer as ViT": (by_family(0.9, 0.9, 0.1), {CONTRADICTED: [10], UNDECIDED: [1, 2]}),
     "all alike": (by_family(0.5, 0.5, 0.5), {UNDECIDED: range(1, 11)}),
 }
+OF_EVERY_CLAIM = "in order", "inside a family", "Mixer as CNN"
 
 
-@pytest.mark.parametrize("truth", PLANTED)
+@pytest.mark.parametrize("truth", slow_but(PLANTED, *OF_EVERY_CLAIM))
 def test_the_claims_follow_the_records(truth, two_of_each):
     chance, expected = PLANTED[truth]
     claims = found(two_of_each, right_by(chance))
@@ -154,7 +155,7 @@ def test_the_claim_on_classes(tmp_path):
     model = Wrapped(nn.Identity(), lambda _, x: -(120 * x[:, 0, 0, :1] - torch.arange(120)).abs())
     models = {f"{family}-0": {"model": model, "family": family} for family in FAMILIES}
     settings = {"classwise.steps": 1, "classwise.eps": 0.001}
-    run_unreported(models, (images, labels), "classwise", out="run", settings=settings)
+    run_unanalysed(models, (images, labels), "classwise", out="run", settings=settings)
     store = RunStore(DiskFiles(tmp_path / "run"), "run")
 
     def parts(chance, uneven):

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
-from toys import COLOURS, Wrapped, colour_folders, colour_image, colour_model, run_unreported
+from toys import COLOURS, Wrapped, colour_folders, colour_image, colour_model, run_unanalysed
 
 from brittle import BrittleError
 from brittle.core import imagenet
@@ -29,7 +29,7 @@ def folder(numbers=None, root="set", names=COLOURS):
 
 
 def labels(model, data, **arguments):
-    records = run_unreported(model, data, "clean", **arguments).records
+    records = run_unanalysed(model, data, "clean", **arguments).records
     assert records.correct.all()
     return dict(records.label.value_counts())
 

@@ -17,7 +17,10 @@ from brittle.data import open_source
 from brittle.data.pixels import decode
 from brittle.data.stream import survey
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.usefixtures("no_report"),
+]
 
 
 def levels(bits, channels=1):

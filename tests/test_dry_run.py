@@ -6,11 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from toys import COLOUR_MODEL, Wrapped, labelled, linear, run_unreported, shortest
+from toys import COLOUR_MODEL, Wrapped, labelled, linear, run_unanalysed, shortest
 
 from brittle.config.settings import gather_settings
 from brittle.runner.estimate import estimate
 from brittle.studies import STUDIES
+
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
 def snapshot():
@@ -120,7 +122,7 @@ def test_a_sample_predicts_the_passes_of_searches_that_stop_early(eps, clock):
     clock.each = 0.05
     found = estimated(clock.model, data, "pgd,strong", eps=eps)
     dry, clock.now = clock.now, 0
-    run_unreported({"m": clock.model}, data, "pgd,strong", eps=eps, precision="fp32")
+    run_unanalysed({"m": clock.model}, data, "pgd,strong", eps=eps, precision="fp32")
     assert found.seconds == pytest.approx(clock.now, rel=0.25)
     assert dry < clock.now / 3
     assert not any(work.rough for work in found.work)
@@ -130,7 +132,7 @@ def test_a_sample_predicts_the_passes_of_searches_that_stop_early(eps, clock):
 @pytest.mark.usefixtures("few_rounds")
 def test_one_slow_image_in_the_sample_is_not_multiplied(clock):
     data = labelled(linear(), 1000)
-    in_order = run_unreported(linear(), data, "clean").records.image
+    in_order = run_unanalysed(linear(), data, "clean").records.image
     slow = data[0][int(in_order[110])]
 
     def hiding_its_gradient(net, images):
@@ -141,7 +143,7 @@ def test_one_slow_image_in_the_sample_is_not_multiplied(clock):
     found = estimated(model, data, "strong", eps=1e-6)
     assert 110 < found.work[-1].timed < 500
     clock.now = 0
-    run_unreported({"m": model}, data, "strong", eps=1e-6, precision="fp32")
+    run_unanalysed({"m": model}, data, "strong", eps=1e-6, precision="fp32")
     assert found.seconds == pytest.approx(clock.now, rel=0.25)
 
 

@@ -7,7 +7,18 @@ import pandas as pd
 import pytest
 import torch
 from scipy import ndimage
-from toys import Wrapped, brief, convnet, labelled, linear, run, run_unreported, value
+from toys import (
+    Wrapped,
+    brief,
+    convnet,
+    labelled,
+    linear,
+    run,
+    run_unanalysed,
+    run_unreported,
+    slow_but,
+    value,
+)
 
 import brittle
 from brittle.attacks import ATTACKS
@@ -67,7 +78,9 @@ def test_examples_are_real_and_keep_to_the_radius_and_the_pixel_range(study, nor
     images = (3 * labelled(model, 16)[0] - 1).clamp(0, 1)  # many pixels on the edge of the range
     labels = model(images).argmax(1)
     eps = [0.05, 0.4] if norm in ("linf", "l2") else RADII[norm]
-    results = attack(model, (images, labels), study, norm, run, eps=eps, out="run", export=True)
+    # The report is written for each attack, and for each norm.
+    how = run if norm == next(iter(ATTACKS[study].radii)) or study == "strong" else run_unreported
+    results = attack(model, (images, labels), study, norm, how, eps=eps, out="run", export=True)
     assert set(results.records.status) <= {"ok", "not_found"}
     broken = results.records.query("study == @study and not correct")
     assert len(broken)
@@ -89,7 +102,7 @@ def test_batch_size_changes_no_verdict_of_a_model_in_training_mode():
 
 
 @pytest.mark.filterwarnings("error:.*NaN")
-@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("classes", slow_but([2, 3], 2))
 @every_attack
 def test_few_classes_are_enough(study, norm, classes):
     model = linear(classes)
@@ -113,7 +126,7 @@ def test_a_single_logit_is_enough():
     assert (results.records.status == "ok").all()
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seed", slow_but([0, 1], 0))
 @every_attack
 def test_an_images_result_is_its_own_on_random_problems(study, norm, seed):
     """Sizes, classes, radii, batches and the other images are all drawn from the seed."""
@@ -130,6 +143,7 @@ def test_an_images_result_is_its_own_on_random_problems(study, norm, seed):
     radius = {"l0": np.ceil(radius), "patch": 0.05 + radius / 10}.get(norm, radius)
     data, given = (images, model(images).argmax(1)), {"eps": radius, "seed": seed}
     whole = attack(model, data, study, norm, batch_size=6, **given).records
+    given["run"] = run_unanalysed
     assert set(whole.status) <= {"ok", "not_found"}  # the judge found no pixel or radius astray
     assert not (whole.distance > whole.eps * 1.00002).any()
     with mock.patch.object(Source, "shuffled", lambda source, _: source.items[::-1]):

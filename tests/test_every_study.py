@@ -8,8 +8,18 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from toys import Wrapped, labelled, rowwise, run_unreported, seeded, shortest
+from toys import (
+    Wrapped,
+    labelled,
+    rowwise,
+    run_unanalysed,
+    run_unreported,
+    seeded,
+    shortest,
+    slow_but,
+)
 
+from brittle.attacks import ATTACKS
 from brittle.runner.memory import probe_pixels
 from brittle.studies import STUDIES
 
@@ -24,7 +34,14 @@ OTHER_RADII = {
 
 WITH_RADII = [name for name, study in STUDIES.items() if "eps" in {s.key for s in study.settings()}]
 
+# One attack of each kind, and the studies that are no plain attack.
+KINDS = {"fgsm", "pgd", "fmn", "strong", "spatial", *(STUDIES.keys() - ATTACKS.keys())}
+
 every_study = pytest.mark.parametrize("study", STUDIES)
+
+
+def each_kind_of(studies):
+    return pytest.mark.parametrize("study", slow_but(studies, *KINDS.intersection(studies)))
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +50,7 @@ def _a_short_trial(monkeypatch):
     monkeypatch.setattr("brittle.runner.preflight.models.TIMED_PASSES", 0)  # made only once
 
 
-def counted(study, models="ab", stop_after=None, settings=(), **arguments):
+def counted(study, models="ab", stop_after=None, settings=(), run=run_unanalysed, **arguments):
     """The records of one command, and how many images it passed through its models."""
     passes = []
 
@@ -45,7 +62,7 @@ def counted(study, models="ab", stop_after=None, settings=(), **arguments):
         return net(images)
 
     named = {name: Wrapped(rowwise(ord(name) - ord("a")), forward) for name in models}
-    results = run_unreported(
+    results = run(
         named, DATA, study, settings=shortest() | dict(settings), batch_size=2, **arguments
     )
     return results.records, sum(passes)
@@ -71,17 +88,17 @@ def test_a_stopped_run_resumes_and_then_has_nothing_left_to_do(study):
     pd.testing.assert_frame_equal(resumed, expected, check_exact=True)
     assert 2 * checking() < rest < passes
 
-    again, passes = counted(study, out="run")
+    again, passes = counted(study, out="run", run=run_unreported)
     pd.testing.assert_frame_equal(again, expected, check_exact=True)
     assert passes == 2 * checking()
 
 
-@every_study
+@each_kind_of(STUDIES)
 def test_a_run_grows_by_a_model_and_by_images_with_only_the_new_work(study):
     expected, passes = uninterrupted(study)
     first = counted(study, "a", limit=4, out="run")[1]
     second = counted(study, "ab", limit=4, out="run")[1]
-    grown, third = counted(study, "ab", out="run")
+    grown, third = counted(study, "ab", out="run", run=run_unreported)
     pd.testing.assert_frame_equal(grown, expected, check_exact=True)
     assert first + second + third == passes + 3 * checking()
 
@@ -110,7 +127,7 @@ def test_it_runs_on_images_that_are_not_square(study):
     assert set(rows.model) == {"a", "b"} and set(rows.status) <= {"ok", "not_found"}
 
 
-@pytest.mark.parametrize("study", WITH_RADII)
+@each_kind_of(WITH_RADII)
 def test_added_radii_cost_only_their_own_work(study):
     key = f"{study}.eps"
     scale = 1 if "linf" in STUDIES[study].radii else 12
@@ -119,7 +136,7 @@ def test_added_radii_cost_only_their_own_work(study):
     expected, _ = counted(study, settings={key: sorted(first + added)})
     alone = counted(study, settings={key: added})[1]
     counted(study, settings={key: first}, out="run")
-    grown, passes = counted(study, settings={key: added}, out="run")
+    grown, passes = counted(study, settings={key: added}, out="run", run=run_unreported)
     if study == "fgsm":  # one gradient serves a command's radii, so two commands take two
         assert grown.pop("queries").sum() == 2 * expected.pop("queries").sum()
     if (

@@ -27,6 +27,8 @@ from brittle.models import load_model
 from brittle.runner.precision_trial import is_faster
 from brittle.studies import STUDIES
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 RADII = [0.001, 0.003, 0.01, 0.02]
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -37,11 +37,13 @@ from published import (
 from torch.nn.functional import cross_entropy
 from torch.utils import data as loading
 from torchvision.transforms.functional import to_tensor
-from toys import exact_distances, run, run_unreported, value
+from toys import exact_distances, run, run_unanalysed, value
 
 from brittle import BrittleError
 from brittle.config.settings import gather_settings
 from brittle.core import limits
+
+pytestmark = pytest.mark.usefixtures("no_report")
 
 IMAGES, LABELS = examples()
 NAMED = [NAMES[label] for label in LABELS]
@@ -63,7 +65,7 @@ def test_the_same_200_images_give_the_same_verdicts_in_every_form():
     forms += ["images.npy", tar("set.tar", images, cls=labels), loader]
 
     def verdicts(data):
-        rows = run_unreported(MODEL, data, "fgsm,pgd", eps="0.5/255,1/255,2/255").records
+        rows = run_unanalysed(MODEL, data, "fgsm,pgd", eps="0.5/255,1/255,2/255").records
         rows = rows.assign(image=[int(Path(image).stem) for image in rows.image])
         return rows.set_index(["study", "eps", "image"]).sort_index()[["label", "correct"]]
 
@@ -85,10 +87,10 @@ def test_a_limit_samples_every_class_and_the_folder_grows(form):
     parquet("set.parquet", images, label=labels)
     np.savez_compressed("set.npz", x=images, y=labels)
     tar("set.tar", images, cls=labels)
-    few = run_unreported(MODEL, form, "clean", limit=20, out="run").records
+    few = run_unanalysed(MODEL, form, "clean", limit=20, out="run").records
     for label, count in Counter(labels).items():
         assert abs((few.label == label).sum() - count / 4) <= 1
-    more = run_unreported(MODEL, form, "clean", out="run").records
+    more = run_unanalysed(MODEL, form, "clean", out="run").records
     assert list(more.image[:20]) == list(few.image)
     assert (len(more), more.correct.all()) == (80, True)
 

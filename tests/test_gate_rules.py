@@ -262,6 +262,7 @@ def test_a_name_stays_text_in_markdown_and_json(name, command):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("no_report")
 def test_the_manuals_recipe_passes_the_same_model_and_stops_a_worse_one(command, monkeypatch):
     page = (Path(__file__).parents[1] / "docs/ci.md").read_text(encoding="utf-8")
     (settings,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)

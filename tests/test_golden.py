@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from toys import labelled, rowwise, run_unreported, shortest
+from toys import labelled, rowwise, run_unanalysed, shortest
 
 from brittle.attacks import ATTACKS
 from brittle.core.seeding import image_seed, keyed_seed
@@ -83,15 +83,15 @@ DEFAULTS = {
 }
 
 
-def records(name, out=None):
+def records(name, out=None, **rounding):
     """As CSV text, with a column for each entry of a list."""
     given = dict(COMMANDS[name])
     given["settings"] = shortest() | given.get("settings", {})
     images, labels = labelled(rowwise(), 5)
     labels[0] = (labels[0] + 1) % 4
     with warnings.catch_warnings(action="ignore"):
-        models = {"a": rowwise(), "b": rowwise(1)}
-        table = run_unreported(
+        models = {"a": rowwise(**rounding), "b": rowwise(1, **rounding)}
+        table = run_unanalysed(
             models, (images, labels), out=out if "export" in given else None, **given
         ).records
     table = table.drop(columns=[column for column in UNLESS_EMPTY if table[column].isna().all()])
@@ -103,10 +103,23 @@ def records(name, out=None):
     return table.to_csv(index=False, lineterminator="\n")
 
 
+def rounded(how, total):
+    """The toy models with other last bits, as another processor would give them."""
+    return pytest.param({"total": total}, id=how, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        pytest.param({}, id="plain"),
+        rounded("reordered", lambda terms: terms.flip(3, 4).sum(3).sum(2).sum(2)),
+        rounded("float64", lambda terms: terms.double().sum((2, 3, 4)).float()),
+    ],
+)
 @pytest.mark.parametrize("name", COMMANDS)
-def test_the_records_are_the_golden_ones(name):
+def test_the_records_are_the_golden_ones(name, rounding):
     found, golden = (
-        pd.read_csv(io.StringIO(records(name, "run"))),
+        pd.read_csv(io.StringIO(records(name, "run", **rounding))),
         pd.read_csv(FOLDER / f"{name}.csv"),
     )
     efforts = list(golden.filter(like="round_efforts"))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from scipy import special, stats
-from toys import Wrapped, labelled, linear, margins, reads_channel, run
+from toys import Wrapped, labelled, linear, margins, reads_channel, run, slow_but
 
 import brittle
 from brittle.analysis.crossed import crossed_test
@@ -36,7 +36,7 @@ def outcomes(draw, seeds, of_seeds, of_kinds, gap=0, images=300):
         yield draw.random((seeds, images)) < special.expit(difficulty + skill + liking)
 
 
-@pytest.mark.parametrize("seeds", [3, 5])
+@pytest.mark.parametrize("seeds", slow_but([3, 5], 3))
 @pytest.mark.parametrize(("of_seeds", "of_kinds"), [(0, 0), (0.4, 0), (0, 2), (0.3, 1)])
 def test_groups_from_one_population_seldom_get_a_winner(seeds, of_seeds, of_kinds):
     draw, trials = np.random.default_rng(seeds), 600

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import released
 from released import FIXTURES, LIMIT, REVISED
+from toys import slow_but
 
 from brittle import BrittleError
 from brittle.analysis.analyse import analyse
@@ -28,8 +29,7 @@ VALUES = [*KEYS, "label", "prediction", "correct", "distance", "queries", "statu
 
 
 @pytest.fixture(autouse=True)
-def _unpacked(_own_folder, monkeypatch):
-    monkeypatch.setattr("brittle.runner.comparison.write_report", lambda *_: None)  # it is slow
+def _unpacked(_own_folder, no_report):
     shutil.unpack_archive(FIXTURES / "released.zip")
 
 
@@ -63,7 +63,7 @@ def add_nothing(folder):
     return released.compare(folder, "clean")
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("folder", slow_but(FOLDERS, "both"))
 def test_a_folder_opens_with_every_record_and_reading_changes_none(folder, command):
     before, old, summary = snapshot(folder), on_disk(folder), pd.read_csv(f"{folder}/summary.csv")
     records = analyse(store(folder)).records.whole()
@@ -199,7 +199,7 @@ def test_an_older_study_with_nothing_to_add_is_left_as_it_is(folder):
     assert {entry.revision for entry in entries if entry.study in REVISED} == {1}
 
 
-@pytest.mark.parametrize("folder", ["first", "both"])
+@pytest.mark.parametrize("folder", slow_but(["first", "both"], "first"))
 def test_adding_to_an_older_study_sets_it_aside_and_runs_it_afresh(folder):
     before, old = snapshot(folder), on_disk(folder)
     with pytest.warns(UserWarning, match="DDN, L2 was begun at revision 1.*superseded/"):

@@ -88,6 +88,7 @@ def values(**keys):
     return rows[(rows[list(keys)] == pd.Series(keys)).all(axis=1)] if keys else rows
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_all_of_it(paper):
     colour_folders(Path("imagenet"), 20, synsets()[:3])

@@ -10,7 +10,7 @@ from toys import (
     labelled,
     linear,
     rowwise,
-    run_unreported,
+    run_unanalysed,
     seeded,
 )
 
@@ -26,7 +26,7 @@ def with_batch_sizes(model, *given, **arguments):
     """A run's records, and the size of each batch that the model met."""
     sizes = []
     watched = Wrapped(model, lambda inner, images: sizes.append(len(images)) or inner(images))
-    records = run_unreported(watched, *given, **arguments).records
+    records = run_unanalysed(watched, *given, **arguments).records
     return records.sort_values(["study", "image", "eps"], ignore_index=True), sizes
 
 
@@ -122,7 +122,7 @@ def test_a_least_distance_survives_a_judge_that_rounds_another_way(study, monkey
 
     monkeypatch.setattr("brittle.engine.pool.judge", stricter)
     data, settings = labelled(linear(), 6), {"boundary.steps": 3000}
-    results = run_unreported(linear(), data, study, norm="l2", settings=settings)
+    results = run_unanalysed(linear(), data, study, norm="l2", settings=settings)
     ratio = distances(results, study) / exact_distances(linear(), *data, "l2")
     assert 1.05 <= ratio.min() <= ratio.max() < 1.16
     for traced in results.records.dropna(subset="trace_distances").itertuples():
@@ -146,7 +146,7 @@ class InPlace(brittle.FixedEpsilonAttack):
 def test_a_users_attack_is_never_stepped_past_its_end(monkeypatch):
     monkeypatch.setattr(Model, "sync_every", 4)
     images, labels = labelled(linear(), 40)
-    records = run_unreported(
+    records = run_unanalysed(
         linear(), (images, labels), [], attacks={"mine": InPlace}, eps=0.01
     ).records
     robust = (exact_distances(linear(), images, labels, "linf") > 0.01).sum()

@@ -22,7 +22,10 @@ from brittle.data.pixels import ImageSpace
 from brittle.models import hub, preprocessing
 from brittle.models.classifier import Checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.usefixtures("no_report"),
+]
 
 BOTH_ENDS = """
 def build():

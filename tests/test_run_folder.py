@@ -11,7 +11,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from toys import COLOUR_MODEL, Wrapped, colour_folders, colour_model, labelled, linear, run
+from toys import (
+    COLOUR_MODEL,
+    Wrapped,
+    colour_folders,
+    colour_model,
+    labelled,
+    linear,
+    run,
+    slow_but,
+)
 
 import brittle
 from brittle import BrittleError
@@ -109,6 +118,7 @@ def test_another_norm_joins_the_run():
         ({"crop": 0.5}, "crop"),
     ],
 )
+@pytest.mark.usefixtures("no_report")
 def test_stale_records_are_neither_reused_nor_overwritten(change, message):
     arguments = {"models": {"m": linear()}, "data": DATA, "out": "run"}
     run(**arguments)
@@ -119,7 +129,7 @@ def test_stale_records_are_neither_reused_nor_overwritten(change, message):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+@pytest.mark.parametrize("stop", slow_but(["SIGINT", "SIGKILL"], "SIGINT"))
 def test_a_stopped_run_loses_only_the_work_in_flight(stop, colours, command, worked):
     slow = "import time\n        time.sleep(0.02 * pixels.requires_grad)\n        return 20"
     Path("colour.py").write_text(COLOUR_MODEL.replace("return 20", slow))

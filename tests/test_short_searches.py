@@ -16,7 +16,7 @@ from toys import (
     rowwise,
 )
 from toys import run as analysed
-from toys import run_unreported as run
+from toys import run_unanalysed as run
 
 from brittle import BrittleError
 from brittle.attacks import ATTACKS

@@ -188,6 +188,7 @@ def test_the_section_is_drawn_without_torch(folder):
     assert "| CNN | – | – | – | – | 0.00M | 0 of 1 |" in markdown(section.tables[0])
 
 
+@pytest.mark.usefixtures("no_report")
 def test_an_interrupted_run_resumes_without_training_again(tmp_path, monkeypatch):
     settings, trainings, write = QUICK.model_copy(update={"seeds": 2}), [], DiskFiles.write
 
@@ -197,9 +198,6 @@ def test_an_interrupted_run_resumes_without_training_again(tmp_path, monkeypatch
         write(files, name, content)
 
     monkeypatch.setattr(experiment, "train", lambda *a: trainings.append(train(*a)))
-    monkeypatch.setattr(
-        "brittle.runner.comparison.write_report", lambda *_: None
-    )  # most of the time, else
     state = torch.get_rng_state()
     assert read_toy(tmp_path) is None
     with monkeypatch.context() as patch:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import run_unreported
+from toys import run_unanalysed
 
 from brittle.paper.toy.multistart import Multistart
 from brittle.paper.toy.stripes import stripes
@@ -40,7 +40,7 @@ def right(change):
 
 
 def distances(excess, labels=(0,), **arguments):
-    records = run_unreported(
+    records = run_unanalysed(
         Boundary(excess),
         (IMAGES[list(labels)], torch.tensor(labels)),
         studies=["ddn"],

@@ -68,6 +68,7 @@ def python(script, **environment):
     )
 
 
+@pytest.mark.slow
 def test_workers_need_no_file_of_the_models(colours, command, where):
     code = Path("colour.py").read_text() + "\nimport os\nos.rename(__file__, 'gone')\n"
     Path("colour.py").write_text(code)
@@ -105,6 +106,7 @@ def test_a_killed_workers_task_is_run_again(tmp_path, where):
     pd.testing.assert_frame_equal(records, run(**given).records)
 
 
+@pytest.mark.slow
 def test_a_task_that_kills_every_worker_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr("brittle.runner.dispatch.ATTEMPTS", 2)
     driver = os.getpid()
@@ -154,7 +156,8 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize(
-    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)]
+    ("send", "number"),
+    [(os.killpg, signal.SIGINT), pytest.param(os.kill, signal.SIGKILL, marks=pytest.mark.slow)],
 )
 def test_a_plain_scripts_worker_opens_no_socket_and_ends_with_it(send, number):
     with python(UNGUARDED) as driver:

@@ -1,13 +1,22 @@
 """Small models and data whose right answers are known without Brittle."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch import nn
 
 import brittle
+from brittle.analysis.duplicates import Duplicates
+from brittle.analysis.records import Records
 from brittle.config.settings import gather_settings
-from brittle.runner.comparison import run_comparison
+from brittle.runner.comparison import execute, run_comparison
+from brittle.runner.progress import Display
+from brittle.store.files import MemoryFiles, locked
+from brittle.store.run import RunStore
 from brittle.studies import STUDIES
 
 SIDE = 8
@@ -18,14 +27,32 @@ def run(models, data, studies="pgd", **arguments):
     return brittle.compare(models, data, studies, progress=False, **arguments)
 
 
-def run_unreported(models, data, studies="pgd", *, settings=None, **arguments):
+def _gathered(models, data, studies="pgd", *, settings=None, device="cpu", **arguments):
+    given = {"data": data, "studies": studies, "device": device}
+    return gather_settings(models, None, settings, **given, **arguments)
+
+
+def run_unreported(*given, **arguments):
     """A run with no warnings and no report. Writing that is most of a small run's time."""
-    arguments.setdefault("device", "cpu")
-    gathered = gather_settings(models, None, settings, data=data, studies=studies, **arguments)
-    return brittle.Results(run_comparison(gathered, progress=False, report=False))
+    settings = _gathered(*given, **arguments)
+    return brittle.Results(run_comparison(settings, progress=False, report=False))
 
 
-run_unanalysed = run_unreported
+def run_unanalysed(*given, **arguments):
+    """A run with its records alone. The statistics are a third of what is left."""
+    settings = _gathered(*given, **arguments)
+    with locked(settings.out) if settings.out else nullcontext(MemoryFiles()) as files:
+        store = RunStore(files, str(settings.out))
+        with Display(False) as display:
+            execute(settings, store, display)
+        records = Records(store, store.manifest(), Duplicates(store.images()))
+        return SimpleNamespace(records=records.whole())
+
+
+def slow_but(cases, *quick):
+    """Cases for `parametrize`, of which `make test` runs only the quick ones."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def seeded(build, seed=0):
@@ -152,16 +179,14 @@ def colour_folders(root, each=6, names=COLOURS):
     return root
 
 
-def rowwise(seed=0, classes=4):
+def rowwise(seed=0, classes=4, total=lambda terms: terms.sum((2, 3, 4))):
     """A curved model with no matrix product, whose rounding would change with the batch."""
     shared, own = (torch.Generator().manual_seed(s) for s in (classes, 100 + seed))
     weight = sum(
         scale * torch.randn(classes, 3, SIDE, SIDE, generator=generator)
         for scale, generator in ((1, shared), (0.2, own))
     )
-    return Wrapped(
-        nn.Identity(), lambda _, x: (torch.sin(2 * x[:, None] - 1) * weight).sum((2, 3, 4)) / 2
-    )
+    return Wrapped(nn.Identity(), lambda _, x: total(torch.sin(2 * x[:, None] - 1) * weight) / 2)
 
 
 def shortest():

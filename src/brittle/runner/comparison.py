@@ -34,7 +34,7 @@ def run_comparison(settings: Settings, progress: bool, report: bool = True) -> A
     generators = randomness_restored(torch.device("cpu"))  # libraries draw too, as Rich does
     with generators, folder as files, Display(progress) as display, _old_objects_frozen():
         store = RunStore(files, str(settings.out or "this run"))
-        context = _execute(settings, store, display)
+        context = execute(settings, store, display)
         analysis = analyse(store)
         if settings.out:
             _save_thumbnails(analysis, context)
@@ -57,7 +57,7 @@ def _old_objects_frozen() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _execute(settings: Settings, store: RunStore, display: Display) -> RunContext:
+def execute(settings: Settings, store: RunStore, display: Display) -> RunContext:
     planned = plan(settings, store)
     device, cache, workers = choose_device(settings.device), ModelCache(settings.models), None
     if settings.distributed:
