@@ -79,6 +79,12 @@ def no_report(monkeypatch):
 
 
 @pytest.fixture
+def no_remedies(monkeypatch):
+    """Leaves a model's gradient and scores as they are, with no passes to probe them."""
+    monkeypatch.setattr("brittle.diagnosis.Diagnosis.check_scores_and_gradient", lambda _: None)
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs the command line in this process; a traceback would fail the test."""
 

@@ -49,11 +49,6 @@ def expected_accuracy(l2_radius):
     return stats.norm.cdf((exact_distances(LINEAR, *DATA, "l2") - l2_radius) / NOISE).mean()
 
 
-def test_a_random_model_is_told_to_set_draws():
-    with pytest.warns(UserWarning, match="Set 'draws'"):
-        run(noisy(), DATA, "fgsm")
-
-
 def test_every_study_and_the_worst_case_give_the_expected_accuracy():
     how = {"pgd.steps": 5, "pgd.restarts": 2, "apgd.steps": 4, "strong.effort": 0.01}
     studies = ["fgsm", "pgd", "apgd", "strong"]
@@ -200,9 +195,10 @@ def test_rounding_falls_to_the_bare_models_accuracy_with_a_surrogate(options):
     assert "BPDA" in results.methods and not any("gradient" in note for note in results.notes[1:])
 
 
-def test_without_one_the_warning_names_the_remedy():
-    with pytest.warns(UserWarning, match="gradient was exactly zero.*'surrogate'"):
-        assert by_image(run(ROUNDED, ROUNDED_DATA, eps="4/255"), "pgd").all(axis=None)
+def test_without_one_rounding_falls_as_far():
+    how = {"eps": "2/255,4/255", "settings": {"pgd.step_size": "1/255"}}
+    found, bare = (value(run(m, ROUNDED_DATA, **how), "pgd", "accuracy") for m in (ROUNDED, BARE))
+    assert found == bare
 
 
 def test_the_real_model_is_the_one_judged():
@@ -333,11 +329,6 @@ def test_a_target_does_not_help_the_images_of_its_own_class(study):
     rows = run(drawing(noisy()), DATA, study, eps=0.1, target="1").records
     assert set(rows.query("study == @study and label == 1").distance) == {0}
     assert rows.query("study == @study and label == 0").distance.min() > 0.09
-
-
-def test_a_surrogate_that_answers_otherwise_is_warned_of():
-    with pytest.warns(UserWarning, match="surrogate gives its answer on only"):
-        run({"m": {"model": ROUNDED, "surrogate": convnet(seed=1)}}, ROUNDED_DATA, "fgsm")
 
 
 def test_a_surrogate_gets_the_normalisation_that_the_model_found_for_itself():

@@ -85,6 +85,7 @@ def test_the_best_point_may_come_before_the_last():
     assert found.mean() == pytest.approx(0.52)
 
 
+@pytest.mark.usefixtures("no_remedies")
 def test_without_stopping_early_every_image_takes_torchattacks_steps():
     model, rows = convnet(), []
     images, labels = labelled(model, 20)
@@ -126,6 +127,15 @@ def test_a_targeted_attack_reaches_its_target(target):
     else:
         by_rule = {"runner-up": ranked[:, -2], "least-likely": ranked[:, 0]}
         assert (given == (by_rule[target] if isinstance(target, str) else target)).all()
+
+
+@pytest.mark.parametrize("eps", [1e-4, 0.008])
+def test_the_default_succeeds_only_at_its_target(eps):
+    model, targets = linear(10), (LABELS + 2) % 10
+    found, success = brittle.attack(model, *DATA, eps, target=targets)
+    by_pgd = brittle.attack(model, *DATA, eps, target=targets, method="pgd", steps=50).success
+    assert success.equal(model(found).argmax(1) == targets)
+    assert (success >= by_pgd).all() and not success.all()
 
 
 def test_the_seed_changes_the_random_starts():

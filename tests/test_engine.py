@@ -42,6 +42,7 @@ def watched(model):
     return Wrapped(model, forward), batches
 
 
+@pytest.mark.usefixtures("no_remedies")
 def test_pgd_spends_only_the_steps_that_it_needs():
     model = linear()
     images, labels = labelled(model, 64)
@@ -58,6 +59,7 @@ def test_pgd_spends_only_the_steps_that_it_needs():
     assert batches[0] == 8
 
 
+@pytest.mark.usefixtures("no_remedies")
 def test_fgsm_takes_one_gradient_for_all_radii():
     counted, batches = watched(linear())
     run(counted, labelled(linear(), 20), "fgsm", eps=RADII)

@@ -11,10 +11,11 @@ ROOT = Path(brittle.__file__).parent
 LAYERS = [
     "core",
     "config threats",
-    "distortions attacks",
+    "distortions attacks remedies",
     "models",
     "data",
     "engine store",
+    "diagnosis",
     "studies analysis",
     "report",
     "runner",

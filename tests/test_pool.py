@@ -39,6 +39,7 @@ def with_batch_sizes(model, *given, **arguments):
         ("strong", "l1", [0.2]),
     ],
 )
+@pytest.mark.usefixtures("no_remedies")
 def test_a_random_search_that_looks_ahead_ends_as_it_would_step_by_step(
     study, norm, eps, monkeypatch
 ):
@@ -59,6 +60,7 @@ def test_a_random_search_that_looks_ahead_ends_as_it_would_step_by_step(
     assert sum(together) < 1.4 * sum(in_turn)
 
 
+@pytest.mark.usefixtures("no_remedies")
 def test_a_random_search_whose_first_point_fools_looks_no_further_ahead(monkeypatch):
     stripes = seeded(lambda: torch.randn(4, 3, 1, 8))  # upright, as Square's first point has them
 

@@ -71,7 +71,8 @@ TOP_ROW = (torch.arange(8) == 0)[:, None]
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("mask", MASKS)
-def test_a_masked_gradient_saves_no_image(mask):
+@pytest.mark.usefixtures("no_remedies")
+def test_a_masked_gradient_that_no_remedy_reaches_saves_no_image(mask):
     """Every image here can be broken, and half of them need most of the radius."""
     model, eps = linear(2), 3 / 255
     images = (255 * labelled(model, 300)[0]).round() / 255
@@ -85,6 +86,7 @@ def test_a_masked_gradient_saves_no_image(mask):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("no_remedies")
 def test_an_image_with_no_gradient_stays_for_every_round(monkeypatch):
     short = [plan._replace(steps=2, refinements=1, queries=5) for plan in strong.LATER]
     monkeypatch.setattr(strong, "LATER", short)

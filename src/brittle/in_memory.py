@@ -17,6 +17,7 @@ from brittle.attacks.pgd import PGD
 from brittle.attacks.quick_pgd import QuickPGD
 from brittle.attacks.search import Problem, Result, Search
 from brittle.attacks.targets import BY_LOGITS, RANDOM, random_target, targets_by_logits
+from brittle.core.access import Access
 from brittle.core.errors import BrittleError, did_you_mean
 from brittle.core.generators import fixed_randomness
 from brittle.core.radii import parse_radii
@@ -24,6 +25,7 @@ from brittle.core.randomness import content_keys
 from brittle.core.seeding import image_seed
 from brittle.core.tensors import chunks
 from brittle.data.pixels import ROUNDING
+from brittle.diagnosis import Diagnosis, images_to_probe
 from brittle.engine.device import default_batch_size, true_fp32
 from brittle.engine.judge import judge
 from brittle.engine.model import Model
@@ -31,6 +33,8 @@ from brittle.engine.pool import RunOptions
 from brittle.engine.rows import Image, batch_of
 from brittle.engine.run import run
 from brittle.models.borrowed import Borrowed, in_evaluation_mode
+
+REPEATS = 8  # passes that look for randomness; more would slow a training loop
 
 
 class Adversarial(NamedTuple):
@@ -85,6 +89,7 @@ def attack(
     """
     _check_images(images)
     target, batch_size = settings.pop("target", None), settings.pop("batch_size", None)
+    draws = settings.pop("draws", 0)
     name, chosen = _chosen(method, norm, settings, targeted=target is not None)
     radius = _radius(eps, chosen)
     chosen = chosen.for_images(images.shape[1:], [radius])
@@ -103,7 +108,10 @@ def attack(
         clean = images.detach().to(device, torch.float32).clamp(0, 1).contiguous()
         with in_evaluation_mode(borrowed, clean, alone=batch_size == 1):
             size = batch_size or default_batch_size(device, clean.shape[1:])
-            wrapped, keys = Model(borrowed, clean[:2], size, may_copy=False), content_keys(clean)
+            wrapped = _remedied(
+                Model(borrowed, clean[:2], size, may_copy=False), clean, chosen, draws
+            )
+            keys = content_keys(clean)
             aims = _classes("labels", labels, len(clean), wrapped.outputs.classes)
             if target is not None:
                 aims = _targets(target, wrapped, clean, aims, keys, seed)
@@ -111,7 +119,7 @@ def attack(
                 Image(key, image_seed((seed,), key), aim, pixels.detach)
                 for key, aim, pixels in zip(keys, aims, clean, strict=True)
             ]
-            problem = Problem(name, (radius,), wrapped.outputs.classes, stop_early=stop_early)
+            problem = wrapped.problem(name, (radius,), stop_early)
             results = _results(wrapped, chosen, rows, problem, seed)
         # Half precision would round the perturbation, so such input comes back in fp32.
         dtype = torch.promote_types(images.dtype, torch.float32)
@@ -121,6 +129,22 @@ def attack(
         ]
         success = torch.tensor([result.fooled for result in results], device=images.device)
         return Adversarial(torch.stack(pixels).to(images.device, dtype), success)
+
+
+def _remedied(model: Model[Any], clean: Tensor, attack: Attack, draws: int) -> Model[Any]:
+    """Probe the model, and give its searches the remedies that they need."""
+    diagnosis = Diagnosis(model, clean[: images_to_probe(model)])
+    diagnosis.check_randomness(REPEATS, draws)
+    if attack.access is Access.GRADIENTS:
+        diagnosis.check_scores_and_gradient()
+    elif attack.access is Access.SCORES:
+        diagnosis.check_scores()
+    if diagnosis.remedies.draws and isinstance(attack, MinimizationAttack):
+        raise BrittleError(
+            "The model is random, so no distance is the least that fools it. Choose a method that "
+            "searches within eps, such as 'strong' or 'pgd'."
+        )
+    return model.with_remedies(diagnosis.remedies)
 
 
 def _results(
@@ -203,6 +227,13 @@ def _chosen(method: Any, norm: str, settings: dict[str, Any], targeted: bool) ->
     elif isinstance(method, str) and method.casefold() in ATTACKS:
         name, kind = method.casefold(), ATTACKS[method.casefold()]
         norm = OWN_NORM.get(name, norm) if norm == "linf" else norm
+    elif not isinstance(method, str):
+        raise BrittleError(
+            "method must be an attack's name, or a subclass of FixedEpsilonAttack or "
+            f"MinimizationAttack, not {method!r}."
+        )
+    elif method == "pgd_quick":
+        raise BrittleError("For quick PGD, pass method='pgd' and quick=True.")
     else:
         raise BrittleError(
             f"There is no method {method!r}.{did_you_mean(str(method), ATTACKS)} The methods are "

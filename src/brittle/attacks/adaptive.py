@@ -50,7 +50,7 @@ class AdaptiveCascade(Cascade):
     effort: float
 
     @abstractmethod
-    def next_round(self, history: History) -> Waves[None]:
+    def next_round(self, history: History, problem: Problem) -> Waves[None]:
         """Run one round, and add what it finds to `history`."""
 
     def plan(self, problem: Problem) -> Plan[Results]:
@@ -64,18 +64,18 @@ class AdaptiveCascade(Cascade):
         for eps in reversed(problem.radii):
             if 0 < eps < problem.known.broken_at:
                 history = deepcopy(problem.known.states.get(eps, History()))
-                result = results[eps] = yield from self._rounds(eps, history, problem.stop_early)
+                result = results[eps] = yield from self._rounds(problem, eps, history)
                 result.state, result.zero_gradient = history, history.zero_gradient
                 if not (result.fooled or result.failed):
                     break
         return results
 
-    def _rounds(self, eps: float, history: History, stop_early: bool) -> Plan[Result]:
+    def _rounds(self, problem: Problem, eps: float, history: History) -> Plan[Result]:
         """Run rounds at one radius, up to the first example. `queries` has backward passes too."""
         passes, nearest = max(history.passes, default=0), Result()
         while max(history.efforts, default=0) <= self.effort:
             waves, name, attempts = (
-                self.next_round(history),
+                self.next_round(history, problem),
                 f"round {len(history.efforts)}",
                 count(),
             )
@@ -83,7 +83,7 @@ class AdaptiveCascade(Cascade):
             while wave:
                 results = yield [
                     search._replace(
-                        eps=eps, stage=name, attempt=next(attempts), stop_early=stop_early
+                        eps=eps, stage=name, attempt=next(attempts), stop_early=problem.stop_early
                     )
                     for search in wave
                 ]

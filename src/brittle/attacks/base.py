@@ -16,8 +16,8 @@ from pydantic import BeforeValidator
 from torch import Tensor, nn
 
 from brittle.attacks.losses import negative_margin
-from brittle.attacks.plans import Stages, each_radius_alone, on_a_random_model, sweep
-from brittle.attacks.search import Plan, Problem, Results, Search
+from brittle.attacks.plans import Stages, each_radius_alone, every_search, side_by_side, sweep
+from brittle.attacks.search import Plan, Problem, Result, Results, Search
 from brittle.config.options import Options
 from brittle.core.access import Access
 from brittle.core.radii import NORMS, Norm
@@ -97,6 +97,14 @@ class Oracle(Protocol):
         `top_other_classes` among those differences.
         """
 
+    def behind_cut(self, pixels: Tensor) -> Tensor:
+        """What the first layer is given, if the model has tiles. It counts as a query."""
+
+    def gradient_behind_cut(
+        self, pixels: Tensor, loss: Loss
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The logits, the loss, what the first layer is given, and the loss's gradient there."""
+
     def starting_points(self) -> Iterator[Tensor]:
         """A few other clean images, from which a decision-based attack may start."""
 
@@ -137,10 +145,21 @@ class Attack(Options):
 
     def plan(self, problem: Problem) -> Plan[Results]:
         """Yield the searches that one image needs, and return a result for each radius tried."""
-        stages = stages_of(self, problem.name, problem.random_model)
-        if problem.random_model:
-            return on_a_random_model(stages, Unchanged.judging(self.criterion), problem)
+        if problem.random_model:  # then even the radius 0 has an accuracy to measure
+            as_it_is = {"": Unchanged.judging(self.criterion)}
+            return side_by_side(
+                {
+                    eps: self.on_a_random_model(problem, eps)
+                    if eps
+                    else every_search(as_it_is, problem, eps)
+                    for eps in problem.open_radii()
+                }
+            )
+        stages = stages_of(self, problem.name)
         return sweep(stages, problem) if problem.stop_early else each_radius_alone(stages, problem)
+
+    def on_a_random_model(self, problem: Problem, eps: float) -> Plan[Result]:
+        return every_search(stages_of(self, problem.name, random_model=True), problem, eps)
 
     def for_images(self, shape: Sequence[int], radii: Sequence[float]) -> Self:
         """The attack with any setting that depends on the images' shape filled in and checked."""

@@ -1,7 +1,7 @@
 """PGD on the margin to one class, as in Gowal et al.'s MultiTargeted attack, 2019."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -42,6 +42,33 @@ class MarginState(State):
     nearest: Tensor  # that class
     target_margin: Tensor  # the lowest to the target
 
+    @classmethod
+    def at(cls, batch: Batch, pixels: Tensor, velocity: Tensor) -> Self:
+        zero, unknown = torch.zeros_like(batch.label), torch.full_like(batch.eps, torch.inf)
+        return cls(pixels, zero, velocity, pixels, unknown, zero, unknown)
+
+
+def note_margins(
+    attack: Targetable,
+    batch: Batch,
+    state: MarginState,
+    logits: Tensor,
+    lead: Tensor,
+    inside: Tensor | bool = True,
+) -> None:
+    """Keep the best point and the lowest margins, given the logits and the target's lead."""
+    highest, nearest = without(logits, batch.label).max(1)
+    margin = attack.criterion.objective(logit_of(logits, batch.label) - highest)
+    better = (margin < state.margin) & inside
+    state.best = choose(better, state.pixels, state.best)
+    state.margin = margin.where(better, state.margin)
+    if attack.target:
+        state.target_margin = state.margin
+    else:
+        state.nearest = nearest.where(better, state.nearest)
+        lower = (-lead < state.target_margin) & inside
+        state.target_margin = (-lead).where(lower, state.target_margin)
+
 
 class MarginPGD(FixedEpsilonAttack[MarginState], Targetable):
     """Lowers the margin to `batch.target`, or to the nearest class where that is negative.
@@ -52,13 +79,12 @@ class MarginPGD(FixedEpsilonAttack[MarginState], Targetable):
     """
 
     def start(self, model: Oracle, batch: Batch) -> MarginState:
-        zero, unknown = torch.zeros_like(batch.label), torch.full_like(batch.eps, torch.inf)
         pixels = batch.clean
         if maybe_any(at_random := _starts_at_random(batch)):
             pixels = choose(at_random, self._random_point(batch), pixels)
         if maybe_any(batch.has_start):
             pixels = choose(batch.has_start, self._partly_redrawn(batch), pixels)
-        return MarginState(pixels, zero, torch.zeros_like(pixels), pixels, unknown, zero, unknown)
+        return MarginState.at(batch, pixels, torch.zeros_like(pixels))
 
     def _random_point(self, batch: Batch) -> Tensor:
         if isinstance(self.threat, Sparse):
@@ -91,17 +117,7 @@ class MarginPGD(FixedEpsilonAttack[MarginState], Targetable):
             return logit_difference(logits, labels, batch.target.where(batch.target >= 0, nearest))
 
         logits, (_, value, gradient) = model.logits_and_gradient(state.pixels, loss)
-        lead, nearest = without(logits, batch.label).max(1)
-        margin = self.criterion.objective(logit_of(logits, batch.label) - lead)
-        better = inside & (margin < state.margin)
-        state.best = choose(better, state.pixels, state.best)
-        state.margin = margin.where(better, state.margin)
-        if self.target:
-            state.target_margin = state.margin
-        else:
-            state.nearest = nearest.where(better, state.nearest)
-            state.target_margin = state.target_margin.fmin((-value).where(inside, torch.inf))
-
+        note_margins(self, batch, state, logits, value, inside)
         kept = TARGETED_MOMENTUM if self.target else MOMENTUM
         state.velocity = kept * state.velocity + L2.step_direction(gradient)
         last = TARGETED_LAST_STEP if self.target else LAST_STEP

@@ -32,7 +32,11 @@ def sweep(stages: Stages, problem: Problem) -> Plan[Results]:
 
 def each_radius_alone(stages: Stages, problem: Problem) -> Plan[Results]:
     """Search all the radii side by side, with nothing carried from one to another."""
-    plans = {eps: cascade(stages, problem, eps) for eps in problem.open_radii()}
+    return side_by_side({eps: cascade(stages, problem, eps) for eps in problem.open_radii()})
+
+
+def side_by_side(plans: Mapping[float, Plan[Result]]) -> Plan[Results]:
+    """Join the waves of several radii's plans. None of their searches may stop early."""
     waves, results = {eps: next(plan) for eps, plan in plans.items()}, {}
     while waves:
         answers = iter((yield [search for wave in waves.values() for search in wave]))
@@ -69,23 +73,17 @@ def cascade(
     return with_totals(next(unjudged, tried[-1]), tried)
 
 
-def on_a_random_model(
-    stages: Stages, unchanged: "IterativeAttack[Any]", problem: Problem
-) -> Plan[Results]:
-    """Run every search to its end at each radius, and keep the best example by other draws."""
-    wave = []
-    for eps in problem.open_radii():
-        if eps == 0:
-            wave.append(Search(unchanged, eps, stop_early=False))
-            continue
-        for name, attack in stages.items():
-            attempts = range(attack.attempts(problem.classes))
-            wave += [Search(attack, eps, name, attempt, stop_early=False) for attempt in attempts]
-    tried: dict[float, list[Result]] = {}
-    for search, result in zip(wave, (yield wave), strict=True):
+def every_search(stages: Stages, problem: Problem, eps: float) -> Plan[Result]:
+    """On a random model, run every search to its end, and keep the best example by other draws."""
+    wave = [
+        Search(attack, eps, name, attempt, stop_early=False)
+        for name, attack in stages.items()
+        for attempt in range(attack.attempts(problem.classes))
+    ]
+    results = yield wave
+    for search, result in zip(wave, results, strict=True):
         result.attack = search.stage
-        tried.setdefault(search.eps, []).append(result)
-    return {eps: with_totals(strongest(results), results) for eps, results in tried.items()}
+    return with_totals(strongest(results), results)
 
 
 def last_iterates(attack: "IterativeAttack[Any]", radii: Sequence[float]) -> Plan[Results]:

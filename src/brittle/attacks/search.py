@@ -28,6 +28,7 @@ class Search(NamedTuple):
     is_largest_eps: bool = True
     target: int = -1
     steps: int = 0  # in place of the attack's own number, if the attack allows that
+    draws: int = 0  # for each query of a random model, in place of its usual number
 
 
 @dataclass(slots=True)
@@ -78,6 +79,8 @@ class Problem(NamedTuple):
     random_model: bool = False
     stop_early: bool = True  # a search ends at its first example, which serves all larger radii
     known: Known = Known()
+    rough_model: bool = False  # its gradient works, though it fails finite differences
+    tile: int = 0  # the side of the tiles that a step before its network treats one by one
 
     def open_radii(self) -> list[float]:
         """The radii that are not done. Only a random model has an accuracy to measure at 0."""

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ def randomness_restored(device: torch.device) -> Iterator[None]:
     """Leave the generators of torch, NumPy and Python as they were."""
     of_numpy, of_python = np.random.get_state(), random.getstate()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        kind, devices = ("cuda", []) if device.type == "cpu" else (device.type, [device])
+        with torch.random.fork_rng(devices, device_type=kind):
             yield
     finally:
         np.random.set_state(of_numpy)
@@ -28,10 +30,26 @@ def fixed_randomness(device: torch.device, seed: int = 0) -> Iterator[None]:
         yield
 
 
+def generator_states(device: torch.device) -> list[Any]:
+    """Values that change whenever anything draws from one of the generators."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    of_numpy: Any = np.random.get_state()
+    return [
+        *(state.numpy().tobytes() for state in states),
+        of_numpy[1].tobytes(),
+        of_numpy[2:],
+        random.getstate(),
+    ]
+
+
 def seed_all(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)

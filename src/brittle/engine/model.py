@@ -5,18 +5,22 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from brittle.attacks.base import Attack
+from brittle.attacks.search import Problem
 from brittle.core.generators import randomness_restored
 from brittle.core.records import Precision, SearchPrecision
 from brittle.engine.copies import Tuned, compiled, disposable, halved, tune
-from brittle.models.draws import Draws
+from brittle.models.draws import Draws, plan_draws
+from brittle.remedies.remedy import Forward, Remedies
+from brittle.remedies.scores import scores_from
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +50,10 @@ class Model(Generic[N]):
     module: N  # from pixels to batch × class outputs
     probe: Tensor  # a few images on the module's device, on which its copies are checked
     batch_size: int
-    draws: Draws | None = None  # if it is random
     surrogate: nn.Module | None = None  # stands in for its backward pass
     may_copy: bool = True
+    remedies: Remedies = field(default_factory=Remedies)
+    draws: Draws | None = None  # if it is random; `with_remedies` sets both
     _copies: dict[Copy, nn.Module | None] = field(default_factory=dict, init=False)
 
     @property
@@ -67,37 +72,74 @@ class Model(Generic[N]):
         outputs: Tensor = self.module(pixels)
         return outputs
 
-    def logits(self, pixels: Tensor, copy: Copy = Copy()) -> Tensor:  # noqa: B008
-        """What a search sees: a final softmax is undone, and a surrogate gives the gradient."""
-        network = self.network(copy)
+    def with_remedies(self, remedies: Remedies) -> Self:
+        remedied = shallow_copy(self)
+        remedied.remedies, remedied.draws = remedies, None
+        if remedies.draws:
+            remedied.draws = plan_draws(self.module, self.probe[:1], remedies.draws)
+        # No copy can be checked against a model that needs any.
+        remedied.may_copy = self.may_copy and not remedies.in_words()
+        return remedied
+
+    def problem(self, name: str, radii: tuple[float, ...], stop_early: bool = True) -> Problem:
+        """What an attack's plan may know of this model."""
+        is_random, remedies = self.draws is not None, self.remedies
+        return Problem(
+            name,
+            radii,
+            self.outputs.classes,
+            is_random,
+            stop_early,
+            rough_model=remedies.rough,
+            tile=remedies.tile,
+        )
+
+    def logits(
+        self,
+        pixels: Tensor,
+        copy: Copy = Copy(),  # noqa: B008
+        remedies: Remedies | None = None,
+        at_cut: Forward | None = None,
+    ) -> Tensor:
+        """What a search sees: the outputs with a final softmax undone, under the remedies."""
+        network, remedies, outputs = self.network(copy), remedies or self.remedies, self.outputs
         assert network is not None
-        if self.surrogate is None:
-            return self.outputs.as_logits(network(pixels))
-        change: Tensor | float = 0.0
-        if pixels.requires_grad and torch.is_grad_enabled():
-            # A surrogate that draws as the model does then gets the same draws.
-            with randomness_restored(pixels.device) if self.draws else nullcontext():
-                standing_in = _as_logits(self.surrogate(pixels), self._surrogate_is_a_softmax)
-            change = (standing_in - standing_in.detach()).nan_to_num(0, 0, 0)
-        return self.outputs.as_logits(self.judge(pixels.detach())) + change
+
+        def own(given: Tensor) -> Tensor:
+            found = remedies.forward(network, given, outputs.classes, at_cut)
+            return found if remedies.scores else outputs.as_logits(found)
+
+        if self.surrogate is not None and remedies.surrogate_scores:
+            scores = _as_logits(self.surrogate(pixels), self._surrogate_is_a_softmax)
+            return scores_from([scores], self.judge(pixels.detach()))
+        needs_gradient = pixels.requires_grad and torch.is_grad_enabled()
+        if self.surrogate is None or remedies.without_surrogate or at_cut or not needs_gradient:
+            return own(pixels)
+        # A surrogate that draws as the model does then gets the same draws.
+        with randomness_restored(pixels.device) if remedies.draws else nullcontext():
+            standing_in = _as_logits(self.surrogate(pixels), self._surrogate_is_a_softmax)
+        with torch.no_grad():
+            logits = own(pixels.detach())
+        return logits + (standing_in - standing_in.detach()).nan_to_num(0, 0, 0)
 
     def disposable(self) -> nn.Module:
         """A copy of the model as searches see it, for code that may change it."""
         module = disposable(self.module, self.probe)
-        if self.surrogate is None and not self.outputs.are_probabilities:
+        is_changed = self.remedies.changes_the_pass or self.outputs.are_probabilities
+        if self.surrogate is None and not is_changed:
             return module
         surrogate = None if self.surrogate is None else disposable(self.surrogate, self.probe)
         model: Model[Any] = self
         return _AsSearched(replace(model, module=module, surrogate=surrogate)).eval()
 
     def search(
-        self, pixels: Tensor, copy: Copy, seeds: Callable[[], Sequence[int]]
+        self, pixels: Tensor, copy: Copy, seeds: Callable[[], Sequence[int]], draws: int = 0
     ) -> Sequence[Tensor]:
         """The logits of each draw. Only a random model has several, and asks for the seeds."""
         if self.draws is None:
             return (self.logits(pixels, copy),)
         logits = partial(self.logits, copy=copy)
-        return self.draws.logits(logits, pixels, seeds(), self.draws.per_query).unbind(1)
+        return self.draws.logits(logits, pixels, seeds(), draws or self.draws.per_query).unbind(1)
 
     @cached_property
     def _surrogate_is_a_softmax(self) -> bool:

@@ -102,7 +102,9 @@ class _Scheduler(Generic[T]):
 
     def _fastest_pool(self, search: Search) -> Pool[_Row]:
         copy = self.fastest_copy(search.attack, search.eps)
-        return self._pool(Kind(search.attack, copy, search.stop_early, search.judge_last))
+        return self._pool(
+            Kind(search.attack, copy, search.stop_early, search.judge_last, search.draws)
+        )
 
     def _pool(self, kind: Kind) -> Pool[_Row]:
         if (pool := self.pools.get(kind)) is None:

@@ -157,7 +157,13 @@ class Dispatcher:
             self.answers[name] = first.numpy() if difference(first, second) < TOLERANCE else None
         file = self.pickled[name]
         file.seek(0)
-        return SentModel(file.read(), self.answers[name], shape, self.settings.batch_size)
+        return SentModel(
+            file.read(),
+            self.answers[name],
+            shape,
+            self.settings.batch_size,
+            context.models[name].remedies,
+        )
 
     def _wait(self) -> tuple[PendingTask | None, Any]:
         """Wait for a worker to start, finish or be lost. A lost one's task has no result."""

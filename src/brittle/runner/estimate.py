@@ -68,7 +68,9 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
         skipped: Skipped = defaultdict(set)
         for name, studies in _by_model_and_study(left).items():
             reader, size = context.reader, context.models[name].entry.batch_size
-            loaded = set_up(cache.get(name), reader.space.shape, device, size)
+            loaded = set_up(
+                cache.get(name), reader.space.shape, device, size, context.models[name].remedies
+            )
             ready = perf_counter()
             for scheduled in studies.values():
                 display.status(f"Timing {scheduled[0].task.cost.title}")

@@ -21,8 +21,8 @@ def run_locally(schedule: Schedule, cache: ModelCache, device: torch.device) -> 
         model, reader = scheduled.task.model, context.reader
         if loaded is None or loaded.module.name != model:
             loaded = None  # before the next model loads
-            size = context.models[model].entry.batch_size
-            loaded = set_up(cache.get(model), reader.space.shape, device, size)
+            size, remedies = context.models[model].entry.batch_size, context.models[model].remedies
+            loaded = set_up(cache.get(model), reader.space.shape, device, size, remedies)
         finished = fits(partial(_run, schedule, scheduled, loaded), loaded)
         schedule.note(model, loaded.tuning, loaded.batch_size)
         if not finished:

@@ -12,7 +12,7 @@ from brittle.engine.model import Model
 from brittle.models.choosing import Trial
 from brittle.models.classifier import Classifier
 from brittle.models.copying import unless_it_fails
-from brittle.models.draws import plan_draws
+from brittle.remedies.remedy import Remedies
 from brittle.studies.task import LoadedModel
 
 T = TypeVar("T")
@@ -31,25 +31,27 @@ def trial_on(image: Tensor, device: torch.device, batch_size: int | None) -> Tri
 
 
 def set_up(
-    classifier: Classifier, shape: tuple[int, ...], device: torch.device, batch_size: int | None
+    classifier: Classifier,
+    shape: tuple[int, ...],
+    device: torch.device,
+    batch_size: int | None,
+    remedies: Remedies | None = None,
 ) -> LoadedModel:
-    """Put the classifier on its device, with a batch size that fits there."""
-    checkpoint = classifier.checkpoint
-    size = batch_size or max(1, default_batch_size(device, shape) // (checkpoint.draws or 1))
+    """Put the classifier on its device, with a batch size that fits there.
+
+    With no `remedies`, it has yet to be probed, and may not be able to run with a gradient.
+    """
+    draws = remedies.draws if remedies else 0
+    size = batch_size or max(1, default_batch_size(device, shape) // (draws or 1))
     try:
         classifier.to(device)
-        probe = probe_pixels(shape, device)
-        loaded = Model(
-            classifier,
-            probe,
-            size,
-            draws=plan_draws(classifier, probe[:1], checkpoint.draws) if checkpoint.draws else None,
-            surrogate=classifier.surrogate,
-            # No copy of a random model, or of one with a surrogate, can be checked against it.
-            may_copy=not (checkpoint.draws or checkpoint.surrogate),
-        )
-        if not batch_size and device.type == "cuda":
-            _fit_batch(loaded)
+        loaded = Model(classifier, probe_pixels(shape, device), size, classifier.surrogate)
+        # No copy can be checked against a model whose gradient is a surrogate's.
+        loaded.may_copy = not classifier.checkpoint.surrogate
+        if remedies:
+            loaded = loaded.with_remedies(remedies)
+            if not batch_size and device.type == "cuda":
+                _fit_batch(loaded)
     except Exception as error:
         if not is_out_of_memory(error):
             raise

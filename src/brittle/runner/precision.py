@@ -45,7 +45,7 @@ def precision_trial(
             attack = BasicPGD.read({"norm": measurement.description.norm, "steps": TRIAL_STEPS})
             radii[attack] = sorted({*radii.get(attack, ()), eps})
     entry = context.models[model].entry
-    if settings.protocol == "paper" or entry.draws or entry.surrogate:  # fp32 throughout
+    if settings.protocol == "paper" or entry.remedies:  # fp32 throughout
         return None
     asked = f"{context.hardware}; {settings.precision}; {settings.compile}; {list(radii.values())}"
     # A resumed run searches as it began.

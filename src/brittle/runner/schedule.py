@@ -47,7 +47,7 @@ class Schedule:
             if task.phase < Phase.TRANSFER:
                 return 0, position[task.model], task.phase
             # Backwards, since the last model is still loaded.
-            return task.phase, -position[task.model] * (task.phase is Phase.TRANSFER)
+            return task.phase, -position[task.model] if task.phase is Phase.TRANSFER else 0
 
         work.sort(key=lambda scheduled: order(scheduled.task))
         logger.info("%d tasks are left to run", len(work))

@@ -12,6 +12,7 @@ from brittle.data.source import Item
 from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.models.copying import HALF_SLACK, TOLERANCE, answers, difference
 from brittle.models.lent import all_borrowed
+from brittle.remedies.remedy import Remedies
 from brittle.runner.memory import probe_pixels, retry_until_it_fits, set_up
 from brittle.studies.task import LoadedModel
 
@@ -23,6 +24,7 @@ class SentModel(NamedTuple):
     answers: Any  # the driver's for the probe, as an array, unless no seed fixes them
     shape: tuple[int, ...]
     batch_size: int | None
+    remedies: Remedies
 
 
 class TaskResult(NamedTuple):
@@ -63,7 +65,7 @@ class Worker:
                     f"A worker's copy of {classifier.name} doesn't answer as the model does. Run "
                     "it without --workers and --cluster."
                 )
-        self.loaded = set_up(classifier, model.shape, self.device, model.batch_size)
+        self.loaded = set_up(classifier, model.shape, self.device, model.batch_size, model.remedies)
 
     def _run(self, task: Any, pixels: dict[Item, Any]) -> TaskResult:
         loaded = self.loaded

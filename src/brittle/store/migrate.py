@@ -188,8 +188,11 @@ def _manifest(old: Values) -> Values:
     if data.get("bit_depth", 0) == 0:
         data |= {"bit_depth": 16, "depth_unchecked": True}
     models = {name: _model(model) for name, model in old["models"].items()}
+    random = {name for name, model in models.items() if model.get("draws")}
     measurements = {
-        key.replace("pgd", "pgd_quick") if _is_quick_pgd(entry) else key: _measurement(entry)
+        key.replace("pgd", "pgd_quick") if _is_quick_pgd(entry) else key: _measurement(
+            entry, random
+        )
         for key, entry in old["measurements"].items()
     }
     old.pop(UNDER_WAY, None)
@@ -216,7 +219,7 @@ def _model(old: Values) -> Values:
     return model
 
 
-def _measurement(old: Values) -> Values:
+def _measurement(old: Values, random: set[str]) -> Values:
     entry = {key: value for key, value in old.items() if key != "condition"}
     study, settings = old["study"], dict(old["settings"])
     entry["settings"], revision = settings, settings.setdefault("revision", 1)
@@ -227,6 +230,9 @@ def _measurement(old: Values) -> Values:
             settings.setdefault(key, default)
     if study == "strong":
         entry["effort"] = settings["effort"]
+        # Revision 2 differs only with a target, or on a random model.
+        if not (settings["target"] or random & old["images"].keys()):
+            settings["revision"] = 2
     elif study == "square" and revision == 2:
         settings["fixed_schedule"] = False
     elif study == "boundary" and revision == 2:

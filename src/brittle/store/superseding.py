@@ -2,8 +2,10 @@
 
 from itertools import count
 
+from pydantic import BaseModel
+
 from brittle.core.naming import file_stem
-from brittle.store.manifest import MeasurementEntry
+from brittle.store.manifest import Manifest, MeasurementEntry
 from brittle.store.run import RunStore
 
 ENTRY_FILE = "measurement.json"
@@ -14,14 +16,32 @@ def supersede(store: RunStore, old: MeasurementEntry) -> None:
 
     After a kill, calling this again finishes the move.
     """
-    files, names = store.files, _files_of(store, old)
+    _move(store, _files_of(store, old), f"{old.key}-revision-{old.revision}", ENTRY_FILE, old)
+
+
+def supersede_model(store: RunStore, manifest: Manifest, model: str) -> None:
+    """Do the same with all of one model's files, and take it out of the manifest's measurements."""
+    # A stem ends in a digest of the name, so it is in no other model's file names.
+    names = [
+        name
+        for folder in ("records", "examples", "adversarial", "searches", "perturbations")
+        for name in store.files.list(folder, deep=True)
+        if file_stem(model) in name
+    ]
+    _move(store, names, file_stem(model), "run.json", manifest)
+    for entry in manifest.measurements.values():
+        entry.images.pop(model, None)
+    manifest.measurements = {key: m for key, m in manifest.measurements.items() if m.images}
+
+
+def _move(store: RunStore, names: list[str], title: str, entry_file: str, entry: BaseModel) -> None:
     if not names:
         return
-    first = f"superseded/{old.key}-revision-{old.revision}"
+    files, first = store.files, f"superseded/{title}"
     folders = (f"{first}-{number}" if number > 1 else first for number in count(1))
     folder = next(f for f in folders if not any(files.has(f"{f}/{name}") for name in names))
-    if not files.has(f"{folder}/{ENTRY_FILE}"):
-        files.write(f"{folder}/{ENTRY_FILE}", old.model_dump_json(indent=2).encode())
+    if not files.has(f"{folder}/{entry_file}"):
+        files.write(f"{folder}/{entry_file}", entry.model_dump_json(indent=2).encode())
     for name in names:
         files.move(name, f"{folder}/{name}")
 

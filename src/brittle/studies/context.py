@@ -14,6 +14,7 @@ from brittle.core.tensors import chunks
 from brittle.data.labels import LabelMap
 from brittle.data.source import Item
 from brittle.data.stream import PixelReader
+from brittle.remedies.remedy import Remedies
 from brittle.store.manifest import MeasurementEntry, ModelEntry
 from brittle.store.run import RECORDS, SHARD, RunStore
 from brittle.studies.task import Sample
@@ -29,6 +30,8 @@ class ModelInfo:
     entry: ModelEntry
     labels: LabelMap
     seconds_a_pass: float
+    remedies: Remedies
+    starts_afresh: bool = False  # its stored results were made with other remedies
     first_records: list[Record] = field(default_factory=list)  # clean ones, not yet saved
 
 

@@ -19,7 +19,7 @@ from brittle.studies.base import Study, StudyConfig
 from brittle.studies.measurement import Measurement
 from brittle.studies.pgd import QUICK
 
-RESERVED = {*STUDIES, *PRESETS, QUICK, "worst_case", "toy", "paper"}
+RESERVED = {*STUDIES, *PRESETS, QUICK, "worst_case", "union", "spatial_fill", "toy", "paper"}
 PGD_CONTROLS = {"restarts", "step_size", "loss"}  # with any of these, a preset's PGD is not quick
 OWN_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")  # it becomes part of file names
 

@@ -33,22 +33,16 @@ def run_attack(
     is_random, radii = model.draws is not None, task.description.radii
     carries = protocol.stop_early and not (is_random or isinstance(attack, SingleStepAttack))
     done = set(radii) - set(task.epsilons)
-    problem = Problem(
-        task.description.study,
-        radii,
-        model.outputs.classes,
-        is_random,
-        protocol.stop_early,
-        Known(done=done),
-    )
+    problem = model.problem(task.description.study, radii, protocol.stop_early)
+    problem = problem._replace(known=Known(done=done))
     stored: Mapping[str, Mapping[float, Record]] = (task.inputs if carries else None) or {}
     is_minimal = isinstance(attack, MinimizationAttack)
 
     def plan(sample: Sample) -> Plan[Results]:
-        if is_random:  # even a clean error has an accuracy to lose
+        # On a random model, even a clean error has an accuracy to lose.
+        is_attacked = needs_attack(sample, is_minimal or (protocol.skip_errors and not is_random))
+        if is_random and isinstance(attack, SingleStepAttack):  # which costs so little
             is_attacked = sample.clean_prediction is not None and sample.target != sample.label
-        else:
-            is_attacked = needs_attack(sample, is_minimal or protocol.skip_errors)
         if not is_attacked:
             return _as_it_is(Unchanged.judging(attack.criterion), problem)
         if sample.item.id not in stored:

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from brittle.attacks.adaptive import History
-from brittle.attacks.search import Known, Plan, Problem, Results
+from brittle.attacks.search import Known, Plan, Results
 from brittle.attacks.strong import Strong
 from brittle.core.naming import file_stem
 from brittle.core.records import ImageResult, Record
@@ -105,7 +105,7 @@ def _run(attack: Strong, model: LoadedModel, task: Task) -> Iterator[list[ImageR
     attack = attack.model_copy(update={"effort": task.description.effort})
     if model.draws:
         return run_attack(attack, DEFAULT, model, task)
-    problem = Problem(task.description.study, task.description.radii, model.outputs.classes)
+    problem = model.problem(task.description.study, task.description.radii)
 
     def plan(sample: Sample) -> Plan[Results]:
         earlier: Earlier = task.inputs[sample.item.id]

@@ -13,7 +13,15 @@ from brittle.core.radii import Norm, parse_radii
 from brittle.distortions.alexnet import ALEXNET_ERRORS
 
 ALLOWABLE = (
-    *("masked_gradient", "randomised", "batch_dependent", "softmax", "saturated", "surrogate"),
+    *(
+        "masked_gradient",
+        "randomised",
+        "batch_dependent",
+        "softmax",
+        "scores",
+        "saturated",
+        "surrogate",
+    ),
     *("nan", "zero_gradient", "gradient_free", "plateau", "still_falling"),
     *("invalid", "unmet", "no_gradient", "targeted", "unlabelled"),
 )

@@ -22,9 +22,10 @@ def map_with_background(
             if not all(map(SYNSET.match, labels)):
                 with suppress(BrittleError):
                     return map_labels(source, model, outputs, classes)
-            for first in (first for first in (1, 0) if _is_first_class(classes[first])):
-                found = map_labels(source, model, 1000, classes[first : first + 1000])
-                return _shifted(found, first, classes)
+            for first in (1, 0):
+                if _is_first_class(classes[first]):
+                    found = map_labels(source, model, 1000, classes[first : first + 1000])
+                    return _shifted(found, first, classes)
     return map_labels(source, model, outputs, classes)
 
 

@@ -10,57 +10,49 @@ from brittle.core.errors import BrittleError, is_out_of_memory
 from brittle.core.generators import fixed_randomness
 from brittle.core.records import Record
 from brittle.data.labels import LabelMap
+from brittle.diagnosis import Diagnosis
 from brittle.engine.device import describe_device
-from brittle.models.classifier import Classifier
 from brittle.models.draws import Draws
+from brittle.remedies.randomness import differ
+from brittle.remedies.remedy import Remedies
+from brittle.remedies.traced import Traced
 from brittle.runner.preflight.chance import chance_diagnosis
 from brittle.runner.preflight.classes import restriction_advice
 from brittle.runner.preflight.space import space_notes
-from brittle.store.manifest import Check, ModelEntry, Note
+from brittle.store.manifest import ModelEntry, Note
 from brittle.store.merging import refuse
 from brittle.studies.context import ModelInfo, RunContext
 from brittle.studies.measurement import Measurement
 from brittle.studies.task import LoadedModel, pixels_of
 
-TRAIT_IMAGES, TRIAL_IMAGES, TIMED_PASSES = 5, 100, 6
-SURROGATE_IMAGES, SURROGATE_AGREEMENT = 20, 0.8
+TRIAL_IMAGES, TIMED_PASSES = 100, 6
 
 
 def examine(
-    loaded: LoadedModel, context: RunContext, labels: LabelMap, fingerprint: str
+    loaded: LoadedModel,
+    context: RunContext,
+    labels: LabelMap,
+    fingerprint: str,
+    diagnosis: Diagnosis,
 ) -> ModelInfo:
     model, checkpoint, outputs = loaded.module, loaded.module.checkpoint, loaded.outputs.classes
-    first = context.items[:TRAIT_IMAGES][: max(2, loaded.batch_size)]
-    pixels = pixels_of(context.reader, first, loaded)
-    started = time.perf_counter()
-    checks = _trait_checks(loaded, pixels)
-    seconds = (time.perf_counter() - started) / (2 * len(first))
-    repeatable = all(check.name != "randomised" for check in checks)
-    if loaded.draws:
-        seconds *= loaded.draws.per_query
-        checks = [check for check in checks if check.name != "randomised"]
-    if model.surrogate is not None:
-        _check_surrogate(model.surrogate, loaded, pixels)
-        checks += _unlike_surrogate(model.surrogate, loaded, context)
-
+    pixels = pixels_of(context.reader, context.items[:1], loaded)
     spec = context.settings.models[model.name]
-    notes = [*checkpoint.notes, *space_notes(checkpoint, context)]
-    probe = _behaviour(loaded, pixels[:1]) if repeatable else []
+    notes, probe = [*checkpoint.notes, *space_notes(checkpoint, context)], []
     access = checkpoint.access if model.surrogate is None else Access.GRADIENTS
-    if loaded.draws and _repeats(model, loaded.draws, pixels[:1]):
+    if not loaded.draws or _repeats(model, loaded.draws, pixels):
         with fixed_randomness(loaded.device):
-            probe = _behaviour(loaded, pixels[:1])
-    elif loaded.draws:
+            probe = _behaviour(loaded, pixels)
+    else:
         notes.append(
             "Its randomness is not from the global generators of torch, NumPy or Python, so the "
             "run's seed doesn't fix it, and a second run gives other draws."
         )
-    if probe and probe[-1] == 0 and access is Access.GRADIENTS:
-        notes.append(
-            "No gradient reaches its input. If a part of it runs under torch.no_grad() or is "
-            "followed by detach(), as a frozen backbone often is, remove that. If a step has no "
-            "gradient, as rounding has none, give it a 'surrogate'."
-        )
+    remedies = loaded.remedies.in_words()
+    if checkpoint.surrogate and not (
+        model.surrogate is not None and loaded.remedies.without_surrogate
+    ):
+        remedies["surrogate"] = f"follows the gradient of {checkpoint.surrogate} (BPDA)"
     if checkpoint.caution:
         notes.append(f"{checkpoint.caution} Give 'mean' and 'std' in its options to settle this.")
     if labels.assumed:
@@ -82,54 +74,22 @@ def examine(
         labels=labels.method,
         outputs_in_data=len(set(labels.outputs.values())),
         access=access.name.lower(),
-        draws=checkpoint.draws,
+        draws=loaded.remedies.draws,
+        checks=diagnosis.checks,
+        remedies=remedies,
         surrogate=checkpoint.surrogate,
         family=spec.family or _family_named(spec.group) or _family_of(model.network),
         group=spec.group or "",
-        checks=checks,
         notes=[Note(text=text, model=model.name) for text in notes],
     )
-    _time_inference(loaded, context, entry, pixels[:1])
-    return ModelInfo(entry, labels, seconds)
-
-
-def _check_surrogate(surrogate: Classifier, loaded: LoadedModel, pixels: Tensor) -> None:
-    with torch.no_grad():
-        outputs = surrogate(pixels).shape[1]
-    name, classes = loaded.module.name, loaded.module.checkpoint.classes
-    if outputs != loaded.outputs.classes:
-        raise BrittleError(
-            f"{name} has {loaded.outputs.classes} outputs, but its surrogate has {outputs}."
-        )
-    theirs = surrogate.checkpoint.classes
-    if classes and theirs and classes != theirs and sorted(classes) == sorted(theirs):
-        raise BrittleError(f"The surrogate of {name} has the same classes in another order.")
-
-
-def _unlike_surrogate(
-    surrogate: Classifier, loaded: LoadedModel, context: RunContext
-) -> list[Check]:
-    """Warn if the surrogate answers otherwise, since its gradient then leads attacks astray."""
-    items, alike = context.items[:SURROGATE_IMAGES], 0
-    for item in items:
-        pixels = pixels_of(context.reader, [item], loaded)
-        with fixed_randomness(loaded.device):
-            answer = loaded.judge(pixels).argmax(1)
-        with fixed_randomness(loaded.device), torch.no_grad():
-            alike += int(surrogate(pixels).argmax(1) == answer)
-    if alike >= SURROGATE_AGREEMENT * len(items):
-        return []
-    text = (
-        f"Its surrogate gives its answer on only {alike} of {len(items)} clean images, so attacks "
-        "may fail and overstate its accuracy. Check the surrogate's weights and normalisation."
-    )
-    question = "Does its surrogate answer as it does?"
-    return [Check(name="surrogate", question=question, measured=text, passed=False)]
+    _time_inference(loaded, context, entry, pixels)
+    seconds = min(entry.latencies) * (loaded.remedies.draws or 1)
+    return ModelInfo(entry, labels, seconds, loaded.remedies)
 
 
 def _repeats(model: nn.Module, draws: Draws, image: Tensor) -> bool:
     with torch.no_grad():
-        return not _differ(*(draws.logits(model, image, [0], 2)[0] for _ in range(2)))
+        return not differ(*(draws.logits(model, image, [0], 2)[0] for _ in range(2)))
 
 
 def _time_inference(
@@ -152,7 +112,8 @@ def try_clean(loaded: LoadedModel, context: RunContext, clean: Measurement) -> N
     """Classify the first images, and stop if the labels and the model can't belong together."""
     name, store, items = loaded.module.name, context.store, context.items
     info = context.models[name]
-    stored = [Record(**row) for row in store.shard(name, clean.description.key, 0).to_pylist()]
+    rows = [] if info.starts_afresh else store.shard(name, clean.description.key, 0).to_pylist()
+    stored = [Record(**row) for row in rows]
     done = {record.image: record.label for record in stored}
     outputs = info.labels.outputs
     if outputs and any(done[item.id] != outputs[item.label] for item in items if item.id in done):
@@ -198,22 +159,19 @@ def _family_of(network: nn.Module) -> str:
     return "mixer" if "MlpMixer" in names else ""
 
 
-def _differ(first: Tensor, second: Tensor) -> bool:
-    """Whether any logit's gap to the top one differs, whatever offset or mask the model adds."""
-    top = first.topk(2)
-    gaps, others = (logits - logits.gather(1, top.indices[:, :1]) for logits in (first, second))
-    spread = top.values.diff().abs().nan_to_num(0, 0, 0).mean()
-    allowed = 1e-3 * (gaps.abs() + spread) + 1e-5 * top.values[:, :1].abs() + 1e-6
-    return bool(((gaps - others).abs() > allowed).any())
-
-
 def _behaviour(loaded: LoadedModel, pixels: Tensor) -> list[float]:
     """Fingerprint the model's code by random mixtures of its logits and its gradient's norm."""
     pixels = torch.cat([pixels, loaded.probe[:1]]).requires_grad_()
     mixer = torch.randn(loaded.outputs.classes, 4, generator=torch.Generator().manual_seed(0))
     with torch.enable_grad():
-        model = loaded.module if loaded.surrogate is None else loaded.logits
-        mixed = model(pixels).nan_to_num(0, 0, 0) @ mixer.to(loaded.device)
+        with Traced(pixels, loaded.outputs.classes):  # which lets it turn its input into NumPy's
+            has_surrogate = loaded.surrogate is not None
+            logits = (
+                loaded.logits(pixels, remedies=Remedies())
+                if has_surrogate
+                else loaded.module(pixels)
+            )
+        mixed = logits.nan_to_num(0, 0, 0) @ mixer.to(loaded.device)
         try:
             slope = torch.autograd.grad(mixed.sum(), pixels)[0].nan_to_num(0, 0, 0).norm().item()
         except RuntimeError as error:  # it has no gradient
@@ -222,16 +180,3 @@ def _behaviour(loaded: LoadedModel, pixels: Tensor) -> list[float]:
             slope = 0.0
     numbers = torch.tensor([*mixed.flatten().tolist(), slope])
     return numbers.nan_to_num().tolist()  # huge logits overflow, and JSON has no infinity
-
-
-def _trait_checks(loaded: LoadedModel, pixels: Tensor) -> list[Check]:
-    with torch.no_grad():
-        if not _differ(loaded.module(pixels), loaded.module(pixels)):
-            return []
-    text = (
-        "Its outputs change from one pass to the next, even in evaluation mode. Set 'draws' in its "
-        "options, such as 20, to average the attacks and the scores over that randomness."
-    )
-    return [
-        Check(name="randomised", question="Do its answers repeat?", measured=text, passed=False)
-    ]

@@ -21,12 +21,21 @@ from brittle.runner.preflight.classes import match_labels, restricted
 from brittle.runner.preflight.images import Selection, select_images
 from brittle.runner.preflight.models import examine, try_clean
 from brittle.runner.preflight.radii import breaking_radii, spanning_radii
+from brittle.runner.preflight.remedies import diagnose
 from brittle.runner.preflight.space import new_space, preprocessing_cost, stored_space, wanted_by
 from brittle.runner.progress import Display
 from brittle.store.manifest import Check, DataEntry, Invocation, Manifest, Note
-from brittle.store.merging import Fit, check_measurement, check_model, check_same, merge, refuse
+from brittle.store.merging import (
+    Fit,
+    check_measurement,
+    check_model,
+    check_same,
+    has_other_remedies,
+    merge,
+    refuse,
+)
 from brittle.store.run import RunStore
-from brittle.store.superseding import supersede
+from brittle.store.superseding import supersede, supersede_model
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
 from brittle.studies.plan import check_source, plan_measurements
@@ -35,6 +44,10 @@ from brittle.studies.task import LoadedModel
 logger = logging.getLogger(__name__)
 
 LIBRARIES = ("brittle", "torch", "torchvision", "timm", "transformers", "pillow", "numpy", "scipy")
+AFRESH = (
+    "Its stored results were made with other remedies than it needs now, so it starts afresh. "
+    "They go to superseded/."
+)
 
 
 def plan(settings: Settings, store: RunStore) -> list[Measurement]:
@@ -99,6 +112,9 @@ def prepare(
         _validate(measurements, context)
     for measurement in measurements:
         measurement.check_models(context)
+    for name, info in context.models.items():
+        if info.starts_afresh:
+            display.warn(f"{name}: {AFRESH}")
     measurements = [m for m in measurements if not _is_left_as_it_is(m, context)]
     for measurement in measurements:
         if _fit(measurement, context) is not Fit.SAME:
@@ -126,7 +142,10 @@ def _fit(measurement: Measurement, context: RunContext) -> Fit:
 
 def _is_left_as_it_is(measurement: Measurement, context: RunContext) -> bool:
     """Whether the folder has it at an older revision, and the command has nothing to add."""
-    return _fit(measurement, context) is Fit.OLDER and not any(measurement.tasks(context))
+    afresh = any(info.starts_afresh for info in context.models.values())
+    return _fit(measurement, context) is Fit.OLDER and not (
+        afresh or any(measurement.tasks(context))
+    )
 
 
 def _why_superseded(measurement: Measurement, context: RunContext) -> str:
@@ -146,13 +165,19 @@ def _try_model(
     if settings.restrict_classes:
         loaded, labels = restricted(loaded, labels, cache), labels.restricted()
     fingerprint, before = cache.fingerprints[name], context.store.manifest()
-    info = retry_until_it_fits(lambda: examine(loaded, context, labels, fingerprint), loaded)
+    diagnosis = retry_until_it_fits(lambda: diagnose(loaded, context), loaded)
+    size = settings.batch_size and loaded.batch_size  # which a lack of memory may have lowered
+    loaded = set_up(loaded.module, reader.space.shape, device, size, diagnosis.remedies)
+    info = retry_until_it_fits(
+        lambda: examine(loaded, context, labels, fingerprint, diagnosis), loaded
+    )
     context.models[name] = info
     info.entry.checks += [
         Check(name="model", of_gradient=False, **finding._asdict())
         for finding in loaded.module.findings
     ]
     if before and name in before.models:
+        info.starts_afresh = has_other_remedies(before.models[name], info.entry)
         check_model(context.store.name, name, before.models[name], info.entry)
         info.entry.preprocessing_cost = before.models[name].preprocessing_cost
         info.entry.own_clean = before.models[name].own_clean
@@ -175,7 +200,11 @@ def register(
             supersede(store, context.stored[key])
             now.measurements[key].notes.append(_why_superseded(measurement, context))
         measurement.make_room(context)
-    manifest = merge(store.manifest(), now)
+    before = store.manifest()
+    for name, info in context.models.items():
+        if before and info.starts_afresh:
+            supersede_model(store, before, name)
+    manifest = merge(before, now)
     for item in context.items:  # an image that was skipped before may have been mended
         manifest.data.skipped.pop(item.id, None)
     store.save_manifest(manifest)

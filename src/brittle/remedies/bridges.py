@@ -1,0 +1,168 @@
+"""Leads a gradient across a step that has none, or a wrong one, by a linear map fitted to it.
+
+This is BPDA (Athalye et al., 2018), with a fitted map in place of the identity.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from brittle.core.tensors import dot
+from brittle.remedies.traced import Place, Sources, Traced
+
+SIDE = 5  # of the kernel from the pixels
+SAMPLES_A_WEIGHT = 100  # or else that kernel has one pixel
+MOST_SAMPLES = 20_000
+# A gradient that misses this share of a step's real change is replaced, if a bridge misses less.
+# Inside a network even a right one misses much, since the changes there are large.
+WRONG_BEFORE, WRONG_INSIDE, LESS = 0.3, 0.8, 0.02
+STRAY = 5  # one random direction measures that noise only to within such a factor
+
+
+class Bridge(NamedTuple):
+    source: str  # a field of `Sources`
+    weight: Tensor  # a kernel from the pixels, or else a slope for each channel
+
+    def across(self, given: Tensor, sources: Sources) -> Tensor:
+        """The same values, with the gradient of the fitted map."""
+        if (source := getattr(sources, self.source)) is None:
+            return given
+        fitted = self.mapped(source, given).to(given.dtype)
+        return given.detach() + (fitted - fitted.detach())
+
+    def mapped(self, source: Tensor, like: Tensor) -> Tensor:
+        weight = self.weight.to(source.device)
+        if self.source != "pixels":
+            return (source * weight).reshape(like.shape)
+        sized = _sized(source, _as_image(like, source))
+        return functional.conv2d(sized, weight, padding="same").reshape(like.shape)
+
+
+@dataclass
+class Watched:
+    """What each layer was given in one pass, in which each layer's output starts a new graph."""
+
+    inputs: dict[Place, tuple[Tensor, Sources]] = field(default_factory=dict)
+    leaves: list[Tensor] = field(default_factory=list)  # the pixels, and then those outputs
+    counts: dict[Place, int] = field(default_factory=dict)  # of the leaves before each layer
+
+
+def watch(module: Callable[[Tensor], Tensor], pixels: Tensor, classes: int) -> Watched:
+    watched = Watched(leaves=[pixels.detach().requires_grad_()])
+
+    def before_layer(place: Place, given: Tensor, sources: Sources) -> Tensor:
+        watched.inputs[place], watched.counts[place] = (given.clone(), sources), len(watched.leaves)
+        return given
+
+    def after_layer(result: Tensor) -> Tensor:
+        watched.leaves.append(result.detach().requires_grad_())
+        return watched.leaves[-1]
+
+    with (
+        torch.enable_grad(),
+        Traced(watched.leaves[0], classes, True, True, before_layer, after_layer),
+    ):
+        module(watched.leaves[0].clone())
+    return watched
+
+
+def find_bridges(base: Watched, others: Sequence[Watched]) -> dict[Place, Bridge]:
+    """Bridge each step between two layers whose gradient doesn't tell how its output changes."""
+    bridges = {}
+    alike = [other for other in others if other.counts == base.counts]
+    for place in base.inputs if alike else ():
+        missed = _missed_by_the_gradient(place, base, alike[0])
+        if missed > (WRONG_BEFORE if base.counts[place] == 1 else WRONG_INSIDE) and (
+            fits := _fits(place, base, alike)
+        ):
+            bridge, unexplained = min(fits, key=lambda fit: fit[1])
+            if unexplained < missed - LESS:
+                bridges[place] = bridge
+    return bridges
+
+
+def _missed_by_the_gradient(place: Place, base: Watched, other: Watched) -> float:
+    """By what share the gradient is off the change in a layer's input: 1 if there is none."""
+    given, count = base.inputs[place][0], base.counts[place]
+    change = (other.inputs[place][0] - given).detach()
+    if not change.any():
+        return 0
+    leaves, change = base.leaves[:count], change.float()
+
+    def predicted(direction: Tensor) -> Tensor:
+        """Each row's change along this direction, by the gradient."""
+        weights = direction.to(given.dtype)
+        slopes = torch.autograd.grad(given, leaves, weights, retain_graph=True, allow_unused=True)
+        moves = zip(slopes, leaves, other.leaves, strict=False)
+        parts = [dot(s, (b - a).detach()).float() for s, a, b in moves if s is not None]
+        return sum(parts, change.new_zeros(len(change)))
+
+    across = torch.randn(change.shape, generator=torch.Generator().manual_seed(0)).to(change)
+    size = change.square().sum()
+    try:
+        along = (1 - predicted(change).sum() / size).abs()
+        stray = (predicted(across) - dot(across, change)).square().sum() / size
+    except RuntimeError:  # it has no graph, or an operation has no backward pass
+        return 1
+    # A gradient can be right on average, and still be mostly noise.
+    return float(along.maximum(stray / STRAY).nan_to_num(1, 1))
+
+
+@torch.no_grad()
+def _fits(place: Place, base: Watched, others: Sequence[Watched]) -> list[tuple[Bridge, float]]:
+    """A bridge from each source that suits, and the share of the changes that it misses."""
+    given, sources = base.inputs[place]
+    changes = torch.cat([other.inputs[place][0] - given for other in others]).float()
+    fits = []
+    for name, source in sources._asdict().items():
+        moved = [getattr(other.inputs[place][1], name) for other in others]
+        if source is None or any(each is None for each in moved):
+            continue
+        causes = torch.cat([each - source for each in moved]).float()
+        if name == "pixels" and (
+            changes.ndim == 4 or changes[0].numel() % causes[0, 0].numel() == 0
+        ):
+            bridge = Bridge(name, _kernel(causes, _as_image(changes, causes)))
+        elif name != "pixels" and causes.numel() == changes.numel():
+            bridge = Bridge(name, _slopes(causes, changes.reshape(causes.shape)))
+        else:
+            continue
+        left = (changes - bridge.mapped(causes, changes)).square().sum() / changes.square().sum()
+        fits.append((bridge, float(left)))
+    return fits
+
+
+def _kernel(pixels: Tensor, changes: Tensor) -> Tensor:
+    """The convolution of least squares."""
+    sized, channels = _sized(pixels, changes), pixels.shape[1]
+    samples = changes[:, 0].numel()
+    side = SIDE if samples >= SAMPLES_A_WEIGHT * channels * SIDE**2 else 1
+    stride = max(1, round((samples / MOST_SAMPLES) ** 0.5)) | 1  # odd, so that it meets no grid
+    patches = functional.unfold(sized, side, padding=side // 2, stride=stride)
+    inputs = patches.transpose(1, 2).flatten(0, 1).cpu().double()
+    outputs = (
+        changes[..., ::stride, ::stride].flatten(2).transpose(1, 2).flatten(0, 1).cpu().double()
+    )
+    solution: Tensor = torch.linalg.lstsq(inputs, outputs, driver="gelsd").solution
+    return solution.T.reshape(-1, channels, side, side).float()
+
+
+def _slopes(causes: Tensor, changes: Tensor) -> Tensor:
+    """The slope of least squares in each channel."""
+    others = [axis for axis in range(causes.ndim) if axis != 1]
+    spread = causes.square().sum(others, keepdim=True).clamp_min(1e-30)
+    return ((causes * changes).sum(others, keepdim=True) / spread).cpu()
+
+
+def _as_image(values: Tensor, pixels: Tensor) -> Tensor:
+    return values if values.ndim == 4 else values.reshape(len(values), -1, *pixels.shape[2:])
+
+
+def _sized(pixels: Tensor, like: Tensor) -> Tensor:
+    if pixels.shape[2:] == like.shape[2:]:
+        return pixels
+    return functional.interpolate(pixels, like.shape[2:], mode="bilinear")
