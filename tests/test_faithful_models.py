@@ -82,6 +82,18 @@ def with_kept_output(net):
     return Holder(call, net=net, last={"all": [(net[2](IMAGES),)]})
 
 
+def with_shared_tensor(net):
+    def call(self, x):
+        self.gain.zero_()
+        return self.net(x) * self.gain.clone()
+
+    def hook(*_):
+        gain.fill_(1)
+
+    net.register_forward_hook(hook)
+    return Holder(call, net=net, gain=(gain := torch.zeros(())))
+
+
 def through_another_module(net):
     ELSEWHERE.net = net
     return Holder(lambda _, x: ELSEWHERE.net(x))
@@ -96,6 +108,7 @@ KINDS = {
     "a lambda": with_lambda,
     "a replaced forward": with_replaced_forward,
     "a hook": with_hook,
+    "a tensor that a hook shares": with_shared_tensor,
     "a kept output": with_kept_output,
     "a plain list": lambda net: Holder(lambda self, x: self.nets[0](x), nets=[net]),
     "a closure": lambda net: Holder(lambda _, x: net(x)),
@@ -149,6 +162,7 @@ def test_the_run_says_which_model_was_judged():
         for model in models.values()
     )
     assert copied["passed"] and not lent["passed"] and "itself" in lent["remedy"]
+    assert not lent["of_gradient"]
 
 
 def test_weights_go_into_a_copy_and_never_into_the_callers_layers():

@@ -15,6 +15,7 @@ from brittle.models.lent import Lent, all_borrowed, on_trial
 from brittle.models.settling import settle
 
 QUESTION = "Does the copy that is judged answer as the model does?"
+LENT = "The model itself is judged, on its own device."
 
 
 class Trial(NamedTuple):
@@ -28,8 +29,7 @@ def ready(model: Classifier, load: Callable[[Form], Classifier], trial: Trial) -
     """The model, or another form of it that `load` gives, guarded and on the trial's device."""
     pixels, alone = trial
     if model.form == "lent":
-        remedy = "The model itself is judged, on its own device."
-        model.findings.append(Finding(QUESTION, "It can't be copied whole.", False, remedy))
+        model.findings.append(Finding(QUESTION, "It can't be copied whole.", False, LENT))
     elif model.checkpoint.is_users:
         is_untouched = not model.checkpoint.is_copy and model.stored_precision in ("", "float32")
         if not (is_untouched and _runs_on(model, pixels)):
@@ -70,8 +70,7 @@ def _faithful_form(
             measured = f"Their outputs differ by {found:.1g} of their spread."
             copy.findings.append(Finding(QUESTION, measured, True))
             return copy
-    remedy = "The model itself is judged, on its own device."
-    itself.findings.append(Finding(QUESTION, "No copy gave its outputs.", False, remedy))
+    itself.findings.append(Finding(QUESTION, "No copy gave its outputs.", False, LENT))
     return itself
 
 

@@ -114,10 +114,12 @@ def _twin(function: FunctionType) -> FunctionType:
 
 
 def _may_enclose_state(function: FunctionType) -> bool:
-    """Whether it holds layers, or a list or dict that a hook may share with them."""
+    """Whether it holds layers, or a list, dict or tensor that a hook may share with them."""
     values = [*enclosed(function), *(function.__defaults__ or ())]
     held = reach([values, function.__kwdefaults__])
-    return bool(held.modules or held.parameters) or any(isinstance(v, dict | list) for v in values)
+    return bool(held.modules or held.parameters) or any(
+        isinstance(v, dict | list | Tensor) for v in values
+    )
 
 
 def _bind(twin: FunctionType, function: FunctionType, counterpart: Callable[[Any], Any]) -> None:

@@ -3,7 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any
@@ -71,6 +71,25 @@ class Snapshot:
             _fill(table, old | going_on)
 
 
+class _Enclosed:
+    """A function's enclosed tensors as a table, since a hook may share one with its module."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.cells = []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # a variable that has no value yet
+                self.cells += [cell] if _is_array(cell.cell_contents) else []
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self.cells[index].cell_contents = value
+
+    def items(self) -> Iterator[tuple[int, Any]]:
+        return enumerate(cell.cell_contents for cell in self.cells)
+
+
 @contextmanager
 def undone(
     modules: Iterable[nn.Module], parameters: bool = True, counters: bool = False
@@ -131,7 +150,9 @@ def _tables(module: nn.Module) -> list[Any]:
                 tables.append(value)
                 items = value.values() if isinstance(value, dict) else value
                 waiting += [item for item in items if type(item) not in ATOMS]
-        elif not isinstance(value, (Tensor, set, tuple, nn.Module, type, ModuleType, FunctionType)):
+        elif isinstance(value, FunctionType):
+            tables.append(_Enclosed(value))
+        elif not isinstance(value, (Tensor, set, tuple, nn.Module, type, ModuleType)):
             kind: type = type(value)
             if is_own(kind):
                 waiting.append(getattr(value, "__dict__", None))
