@@ -14,7 +14,7 @@ def randomness_restored(device: torch.device) -> Iterator[None]:
     """Leave the generators of torch, NumPy and Python as they were."""
     of_numpy, of_python = np.random.get_state(), random.getstate()
     try:
-        kind, devices = ("cuda", []) if device.type == "cpu" else (device.type, [device])
+        kind, devices = (device.type, [device]) if _has_generator(device) else ("cuda", [])
         with torch.random.fork_rng(devices, device_type=kind):
             yield
     finally:
@@ -33,7 +33,7 @@ def fixed_randomness(device: torch.device, seed: int = 0) -> Iterator[None]:
 def generator_states(device: torch.device) -> list[Any]:
     """Values that change whenever anything draws from one of the generators."""
     states = [torch.get_rng_state()]
-    if device.type != "cpu":
+    if _has_generator(device):
         states.append(torch.get_device_module(device).get_rng_state(device))
     of_numpy: Any = np.random.get_state()
     return [
@@ -46,10 +46,17 @@ def generator_states(device: torch.device) -> list[Any]:
 
 def seed_all(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
+    if device.type == "cuda" and _has_generator(device):
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
     elif device.type == "mps":
         torch.mps.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def _has_generator(device: torch.device) -> bool:
+    """Whether the device has one of its own. CUDA makes them when it first holds a tensor."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_initialized())
+    return device.type not in ("cpu", "meta")

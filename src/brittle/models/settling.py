@@ -1,14 +1,13 @@
 """Measures what a model does besides answering, and sets its guards to match."""
 
-import random
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from brittle.core.errors import BrittleError, some_of
+from brittle.core.generators import generator_states
 from brittle.models.copying import uncompiled, unless_it_fails
 from brittle.models.guarded import Finding, Guarded
 from brittle.models.lent import layers_of
@@ -87,8 +86,8 @@ def _find_batch_effect(
         for _ in range(CONFIRMATIONS)
         for batch, outputs in zip(batches, found, strict=True)
     )
-    if len(set(draws)) > 1 or not all(again):  # its draws differ, which hides the answer
-        return
+    if draws[0] != draws[1] or draws[1] != draws[2] or not all(again):
+        return  # its draws differ, which hides the answer
     share = float((mixed - unmixed).norm(dim=1).max()) / max(gap, 1e-30)
     measured = f"Another neighbour moved it by {share:.1%} of the gap between two images' outputs."
     layers = reach(model.network).modules
@@ -103,13 +102,13 @@ def _find_batch_effect(
     model.findings.append(Finding(question, measured, False, "It is given one image at a time."))
 
 
-def _replay(model: Guarded, generators: Sequence[Any], pixels: Tensor) -> tuple[Tensor, str]:
+def _replay(model: Guarded, generators: Sequence[Any], pixels: Tensor) -> tuple[Tensor, Any]:
     """The outputs under fixed draws, and a mark of how many draws they took."""
     with same_draws(generators, pixels.device):
         outputs = model(pixels).cpu().double().nan_to_num(0, 0, 0)
         states = [state_of(generator) for generator in generators]
         own = [state.tolist() if isinstance(state, Tensor) else state for state in states]
-        return outputs, repr([torch.rand(()).item(), np.random.random(), random.random(), own])
+        return outputs, [generator_states(pixels.device), repr(own)]
 
 
 def _is_quantised(layer: nn.Module) -> bool:
