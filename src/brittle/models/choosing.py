@@ -12,6 +12,7 @@ from brittle.models.classifier import Classifier, Form
 from brittle.models.copying import HALF_SLACK, TOLERANCE, answers, clone, departure, unless_it_fails
 from brittle.models.guarded import Finding
 from brittle.models.lent import Lent, all_borrowed, on_trial
+from brittle.models.parts import reach
 from brittle.models.settling import settle
 
 QUESTION = "Does the copy that is judged answer as the model does?"
@@ -35,7 +36,7 @@ def ready(model: Classifier, load: Callable[[Form], Classifier], trial: Trial) -
         if not (is_untouched and _runs_on(model, pixels)):
             model = _faithful_form(model, load, pixels)
     if isinstance(model.network, Lent):
-        model.network.device = model.network.device or torch.device("cpu")
+        model.network.device = _home(model.network)
     with all_borrowed(model.to(pixels.device)):
         settle(model, pixels[:1], alone, model.checkpoint.quantised)
     return model
@@ -57,7 +58,7 @@ def _faithful_form(
     itself = load("lent")
     lent = itself.network
     assert isinstance(lent, Lent)
-    at_home = pixels.to(lent.device or "cpu")  # another device has other random draws
+    at_home = pixels.to(_home(lent))  # another device has other random draws
     if not _runs_on(itself, at_home):  # as with mixed dtypes that count on autocast
         return widened
     tolerance = TOLERANCE * (HALF_SLACK if "float16" in widened.stored_precision else 1)
@@ -72,6 +73,12 @@ def _faithful_form(
             return copy
     itself.findings.append(Finding(QUESTION, "No copy gave its outputs.", False, LENT))
     return itself
+
+
+def _home(lent: Lent) -> torch.device:
+    """Where the model's weights are, even if it lists none of them."""
+    devices = (weight.device for weight in reach(lent.model).parameters)
+    return lent.device or next(devices, torch.device("cpu"))
 
 
 def _departure(model: nn.Module, copy: nn.Module, pixels: Tensor) -> float:
