@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from toys import Wrapped, exact_distances, labelled, linear, rugged, run, value
 
 from brittle import BrittleError
+from brittle.attacks.strong import Strong
 from brittle.core.radii import NORMS, parse_radii
 
 MODEL = linear()
@@ -58,6 +60,15 @@ def test_a_curve_that_is_still_falling_is_withheld_until_it_is_flat(command):
     assert (command(*rule)[0], command(*rule, "--allow", "still_falling")[0]) == (3, 0)
     notes = run(**given, studies="strong", settings={"strong.effort": 0.5}).notes
     assert not any("falling" in note for note in notes)
+
+
+def test_the_effort_rises_with_workers_as_in_one_process(monkeypatch):
+    read = Strong.read  # a worker's rounds can't be patched, so the run begins at a lower effort
+    monkeypatch.setattr(Strong, "read", lambda given, *_, **__: read({"effort": 0.15} | given))
+    given = {"models": rugged(), "data": labelled(rugged(), 100), "eps": 0.008}
+    records = run(**given, studies="strong", workers=1).records
+    assert records.effort.min() == records.effort.max() > 0.15
+    pd.testing.assert_frame_equal(records, run(**given, studies="strong").records)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def test_the_checks_that_passed_are_shown_with_their_numbers():
     }
     assert set(checks.outcome) == {"passed"} and not results.notes
     before, after = (round(40 * share) for share in value(results, "worst_case", "accuracy"))
-    words = f"Of the {before} images that withstand 0.5/255, {after} withstand 1/255."
+    words = f"From 0.5/255 to 1/255, it loses {before - after} more of the 40 images."
     assert checks.measured["plateau"] == words
     for name in ("report.html", "tables/checks.md", "tables/checks.tex"):
         assert words in Path("run", name).read_text(encoding="utf-8")
@@ -190,7 +190,8 @@ def test_random_search_that_wins_withholds_unless_it_was_planned():
     results = edit_records("strong-linf-odd", credit_random_search)
     assert withheld(results) == {("strong", "gradient_free"), ("worst_case", "gradient_free")}
     assert "'surrogate'" in results.verdict
-    assert withheld(edit_model("odd", checks=[FAILED | {"remedy": "None", "of_gradient": False}]))
+    results = edit_model("odd", checks=[FAILED | {"remedy": "It is frozen.", "of_gradient": False}])
+    assert withheld(results) and "It is frozen." in results.methods
     results = edit_model("odd", remedies={"bridge": "bridges the step"})
     assert (outcomes(results, "gradient_free"), results.notes) == (["remedied"], [])
 

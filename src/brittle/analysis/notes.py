@@ -143,12 +143,15 @@ def _lacking_radii(entry: MeasurementEntry, rows: pd.DataFrame) -> list[str]:
 
 
 def remedies(manifest: Manifest) -> Iterator[str]:
-    """Say for each model what its search does about a gradient that is hidden or random."""
+    """Say for each model what was done about the checks that it didn't pass."""
     for name, model in manifest.models.items():
         if model.remedies:
             *others, last = model.remedies.values()
             listed = f"{', '.join(others)}, and {last}" if others else last
             yield f"For {name}, the search {listed}."
+        for check in model.checks:
+            if check.remedy and not (check.of_gradient and model.remedies):
+                yield f"{name}: {check.measured} {check.remedy}"
         if model.draws:
             yield (
                 f"{name} is random, so its accuracy is the expected one, on draws that played no "

@@ -78,15 +78,18 @@ class Trust:
 
     def _findings(self, model: str) -> Iterator[Finding]:
         every, attacked = self._figures(model, self._described), self._gradient_figures(model)
-        for check in self._manifest.models[model].checks:
-            yield Finding(model, check, attacked if check.of_gradient else every)
+        checks = self._manifest.models[model].checks
+        before = [Finding(model, c, attacked if c.of_gradient else every) for c in checks]
+        yield from before
         yield self._nan(model)
-        yield from self._zero_gradient(model)
+        yield from (flat := list(self._zero_gradient(model)))
         for worst in (curve for curve in self._worst_cases if model in curve.models):
             norm = worst.description.norm
             attacks = [c for c in self._attacks if c.description.norm == norm and model in c.models]
-            yield from self._random_search(model, attacks)
-            yield from self._plateau(model, worst, attacks)
+            yield from (races := list(self._random_search(model, attacks)))
+            # Beside a gradient that is known to fail, a flat curve says nothing more.
+            if all(found.outcome != FAILED for found in (*before, *flat, *races)):
+                yield from self._plateau(model, worst, attacks)
             yield from self._convergence(model, attacks)
 
     def _figures(self, model: str, keys: Collection[str]) -> frozenset[tuple[str, str]]:
@@ -192,12 +195,14 @@ class Trust:
         if slope is None or not ran:  # weak attacks alone make no claim to break every image
             return
         measured = (
-            f"Of the {slope.before} images that withstand {format_radius(slope.start, norm)}, "
-            f"{slope.after} withstand {format_radius(slope.end, norm)}."
+            f"From {format_radius(slope.start, norm)} to {format_radius(slope.end, norm)}, it "
+            f"loses {slope.lost} more of the {len(worst.models[model].right)} images."
         )
         cascades = [d.title for d in ran if d.gradient_free and not d.is_gradient_free]
         if slope.is_flat and cascades:
-            measured += f" {cascades[0]} searched them, so these radii are small for this model."
+            measured += (
+                f" {cascades[0]} searched the others, so these radii are small for this model."
+            )
         elif slope.is_flat:
             measured += " Either these radii are small for it, or the attacks are failing."
         check = Check(
@@ -295,12 +300,11 @@ def _race(model: str, curve: Curve, curves: Sequence[Curve], radius: float) -> R
 
 
 class Slope(NamedTuple):
-    """The images that withstand the largest radius, and one of half its size or less."""
+    """The fall in accuracy up to the largest radius, from one of half its size or less."""
 
     start: float
     end: float
-    before: int
-    after: int
+    lost: int
     is_flat: bool
 
 
@@ -315,7 +319,7 @@ def _slope(scores: Scores, norm: str) -> Slope | None:
     placed = 0 if scores.distance is None else scores.distance.between(largest, 1e30).sum()
     are_many = after - placed >= max(PLATEAU_IMAGES, len(right) / 10)
     is_flat = bool(are_many and after >= PLATEAU_SHARE * before)
-    return Slope(smaller[-1], largest, round(before), round(after), is_flat)
+    return Slope(smaller[-1], largest, round(before - after), is_flat)
 
 
 def unchecked(curves: Sequence[Curve]) -> Iterator[str]:

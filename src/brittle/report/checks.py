@@ -38,4 +38,5 @@ def tally(analysis: Analysis) -> str:
 def _outcome(found: Finding) -> Cell:
     sequel = {PASSED: "", REMEDIED: found.check.remedy, FAILED: found.setting}[found.outcome]
     outcome = found.outcome.capitalize()
-    return Cell(f"{outcome}: {sequel}" if sequel else outcome)
+    mark = FAILED if found.outcome == FAILED else ""
+    return Cell(f"{outcome}: {sequel}" if sequel else outcome, mark=mark)

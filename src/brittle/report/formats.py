@@ -9,10 +9,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from brittle.analysis.scorecard import BEST, FEWER_ATTACKS
+from brittle.analysis.trust import FAILED
 from brittle.analysis.withholding import WITHHELD
 from brittle.core.naming import printable
 
-MARKS = {BEST: "★", FEWER_ATTACKS: "⚠"}
+MARKS = {BEST: "★", FEWER_ATTACKS: "⚠", FAILED: "⚠"}
 
 
 class Cell(NamedTuple):
