@@ -28,9 +28,11 @@ RADII = {"linf": [0.003, 0.02], "l2": [0.03, 0.2], "l1": [0.1, 1], "l0": [1, 2]}
 RADII |= {"patch": [0.02, 0.1], "spatial": [5, 20]}
 BREAKING = {"linf": 0.1, "l2": 2, "l1": 20, "l0": 30, "patch": 0.6, "spatial": 180}
 
-every_attack = pytest.mark.parametrize(
-    ("study", "norm"), [(name, norm) for name, attack in ATTACKS.items() for norm in attack.radii]
-)
+EVERY = [(name, norm) for name, attack in ATTACKS.items() for norm in attack.radii]
+IN_THEIR_FIRST_NORM = [(name, next(iter(attack.radii))) for name, attack in ATTACKS.items()]
+
+every_attack = pytest.mark.parametrize(("study", "norm"), EVERY)
+each_attack_once = pytest.mark.parametrize(("study", "norm"), slow_but(EVERY, *IN_THEIR_FIRST_NORM))
 
 
 def attack(model, data, study, norm, run=run_unreported, **arguments):
@@ -63,7 +65,7 @@ def turned(channel, degrees, right, down):
     return ndimage.affine_transform(channel, matrix, offset, order=1, mode="grid-constant")
 
 
-@every_attack
+@each_attack_once
 def test_radius_zero_gives_the_clean_accuracy(study, norm):
     model = convnet()
     images, labels = labelled(model)
@@ -79,7 +81,7 @@ def test_examples_are_real_and_keep_to_the_radius_and_the_pixel_range(study, nor
     labels = model(images).argmax(1)
     eps = [0.05, 0.4] if norm in ("linf", "l2") else RADII[norm]
     # The report is written for each attack, and for each norm.
-    how = run if norm == next(iter(ATTACKS[study].radii)) or study == "strong" else run_unreported
+    how = run if (study, norm) in IN_THEIR_FIRST_NORM or study == "strong" else run_unreported
     results = attack(model, (images, labels), study, norm, how, eps=eps, out="run", export=True)
     assert set(results.records.status) <= {"ok", "not_found"}
     broken = results.records.query("study == @study and not correct")
@@ -127,7 +129,7 @@ def test_a_single_logit_is_enough():
 
 
 @pytest.mark.parametrize("seed", slow_but([0, 1], 0))
-@every_attack
+@each_attack_once
 def test_an_images_result_is_its_own_on_random_problems(study, norm, seed):
     """Sizes, classes, radii, batches and the other images are all drawn from the seed."""
     rng = np.random.default_rng([seed, *study.encode()])

@@ -37,8 +37,6 @@ WITH_RADII = [name for name, study in STUDIES.items() if "eps" in {s.key for s i
 # One attack of each kind, and the studies that are no plain attack.
 KINDS = {"fgsm", "pgd", "fmn", "strong", "spatial", *(STUDIES.keys() - ATTACKS.keys())}
 
-every_study = pytest.mark.parametrize("study", STUDIES)
-
 
 def each_kind_of(studies):
     return pytest.mark.parametrize("study", slow_but(studies, *KINDS.intersection(studies)))
@@ -79,7 +77,7 @@ def checking():
     return uninterrupted("clean")[1] // 2 - len(DATA[0])
 
 
-@every_study
+@each_kind_of(STUDIES)
 def test_a_stopped_run_resumes_and_then_has_nothing_left_to_do(study):
     expected, passes = uninterrupted(study)
     with pytest.raises(KeyboardInterrupt):
@@ -103,7 +101,7 @@ def test_a_run_grows_by_a_model_and_by_images_with_only_the_new_work(study):
     assert first + second + third == passes + 3 * checking()
 
 
-@every_study
+@pytest.mark.parametrize("study", STUDIES)
 def test_it_runs_on_images_that_are_not_square(study):
     shape = (1, 8, 20) if len(study) % 2 else (3, 20, 8)
 

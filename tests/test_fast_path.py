@@ -10,7 +10,18 @@ import pandas as pd
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from toys import Wrapped, brief, by_image, convnet, exact_distances, labelled, linear, run, shortest
+from toys import (
+    Wrapped,
+    brief,
+    by_image,
+    convnet,
+    exact_distances,
+    labelled,
+    linear,
+    run,
+    shortest,
+    slow_but,
+)
 
 from brittle import BrittleError
 from brittle.attacks import ATTACKS
@@ -189,7 +200,12 @@ def test_a_compiled_search_has_two_batch_sizes_and_the_same_records(monkeypatch)
     pd.testing.assert_frame_equal(compiled.records, run(**given).records)
 
 
-@pytest.mark.parametrize("study", [n for n, a in ATTACKS.items() if a.access is Access.GRADIENTS])
+@pytest.mark.parametrize(
+    "study",
+    slow_but(
+        [n for n, a in ATTACKS.items() if a.access is Access.GRADIENTS], "pgd", "fmn", "strong"
+    ),
+)
 def test_looking_only_every_few_steps_changes_no_record(study, monkeypatch):
     norm, eps = {"sigma_zero": ("l0", [1, 2]), "patch": ("patch", [0.02, 0.1])}.get(
         study, ("l2", [0.03, 0.1])
@@ -221,7 +237,9 @@ def test_a_step_never_makes_the_host_wait(study, monkeypatch):
     assert not seen & {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero"}
 
 
-@pytest.mark.parametrize("study", ["quick", "transfer", "universal", "frequency"])
+@pytest.mark.parametrize(
+    "study", slow_but(["quick", "transfer", "universal", "frequency"], "quick", "universal")
+)
 def test_the_batch_halves_when_memory_runs_out(study):
     def cramped(most):
         def forward(net, images):

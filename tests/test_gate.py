@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import Wrapped, exact_distances, labelled, linear, run, run_unreported
+from toys import Wrapped, exact_distances, labelled, linear, run, run_unreported, slow_but
 
 MODEL = linear()
 DATA = labelled(MODEL, 80)
@@ -140,7 +140,7 @@ def test_missing_results_fail_in_every_format(other, arguments, message, command
 
 
 @pytest.mark.usefixtures("few_rounds")
-@pytest.mark.parametrize("own", [{}, {"eps": 0.004}, {"norm": "l2"}])
+@pytest.mark.parametrize("own", slow_but([{}, {"eps": 0.004}, {"norm": "l2"}], {}))
 def test_two_runs_of_which_only_one_has_strong_fail_as_missing(own, command):
     settings = {f"{study}.{key}": its for study in ("fgsm", "pgd") for key, its in own.items()}
     for out, studies in (("with", "quick,strong"), ("without", "quick")):

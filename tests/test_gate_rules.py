@@ -261,6 +261,7 @@ def test_a_name_stays_text_in_markdown_and_json(name, command):
     assert "Can't write" in command(*rule[:-1], "absent/check.md")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.usefixtures("no_report")
 def test_the_manuals_recipe_passes_the_same_model_and_stops_a_worse_one(command, monkeypatch):

@@ -15,6 +15,7 @@ from toys import (
     pixels,
     run,
     seeded,
+    slow_but,
     value,
 )
 
@@ -26,7 +27,7 @@ from brittle.studies.attack import AttackStudy
 MINIMAL = [("cw", "l2"), ("deepfool", "l2"), ("ddn", "l2"), ("fmn", "l2"), ("fmn", "linf")]
 
 
-@pytest.mark.parametrize("classes", [2, 3, 12])
+@pytest.mark.parametrize("classes", slow_but([2, 3, 12], 12))
 @pytest.mark.parametrize(("study", "norm"), MINIMAL)
 def test_within_5_percent_of_a_linear_models_distance_and_never_below(study, norm, classes):
     model = linear(classes)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from PIL import Image
-from toys import labelled, linear, run
+from toys import labelled, linear, run, slow_but
 
 from brittle import BrittleError
 from brittle.core import limits
@@ -46,7 +46,7 @@ def test_a_huge_sheet_or_settings_file_is_refused(flag, most, colours, command):
     assert (code, f"huge is larger than {most} MB" in err) == (1, True)
 
 
-@pytest.mark.parametrize("writes", [1, 3, 5, 8, 14])
+@pytest.mark.parametrize("writes", slow_but([1, 3, 5, 8, 14], 3, 14))
 def test_a_disk_that_fills_at_any_point_damages_nothing(writes, monkeypatch):
     given = {"models": linear(), "data": labelled(linear(), 10), "studies": "fgsm"}
     left = iter(range(writes))

@@ -11,7 +11,7 @@ import torch
 import torchattacks
 from safetensors.torch import save_file
 from torch import nn
-from toys import Wrapped, brief, colour_folders, colour_model, labelled, linear, seeded
+from toys import Wrapped, brief, colour_folders, colour_model, labelled, linear, seeded, slow_but
 
 import brittle
 import brittle.paper.one_recipe.experiment  # now, or it would keep the stand-in for the settings
@@ -22,6 +22,7 @@ from brittle.models.classifier import Checkpoint
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+MAIN_PAGES = ROOT / "README.md", ROOT / "docs/python.md"
 NAMES = ("cat", "dog", "fox")
 SHORT = brief("autoattack") | brief("hopskipjump") | {"universal.batches": 2, "boundary.steps": 5}
 
@@ -82,7 +83,9 @@ def workshop(monkeypatch, few_rounds):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem
+    "page",
+    slow_but([page for page in PAGES if blocks(page)], *MAIN_PAGES),
+    ids=lambda page: page.stem,
 )
 def test_the_examples_run(page, workshop, command):
     for language, code in blocks(page):

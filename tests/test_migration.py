@@ -93,7 +93,7 @@ def test_a_folder_opens_with_every_record_and_reading_changes_none(folder, comma
     )
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("folder", slow_but(FOLDERS, "first", "second"))
 def test_the_first_write_saves_format_2(folder):
     old = on_disk(folder)
     files, examples = exported(folder, old), stored_examples(store(folder))
@@ -149,6 +149,7 @@ def killed_at(step, monkeypatch, work):
     return False
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_of_the_migration_loses_nothing(monkeypatch):
     def save(folder):
         store(folder).save_manifest(store(folder).manifest())
@@ -175,8 +176,8 @@ def test_a_kill_at_any_point_of_the_migration_loses_nothing(monkeypatch):
     [
         ("first", released.quick),
         ("second", released.default),
-        ("second", released.revised),
-        ("both", released.default),
+        pytest.param("second", released.revised, marks=pytest.mark.slow),
+        pytest.param("both", released.default, marks=pytest.mark.slow),
     ],
 )
 def test_a_study_of_todays_revision_goes_on(folder, command):
@@ -278,7 +279,7 @@ def test_histories_and_perturbations_go_with_their_study(study, attack, folder, 
     assert values(results, [study]).equals(values(fresh, [study]))
 
 
-@pytest.mark.parametrize("folder", ["first", "second"])
+@pytest.mark.parametrize("folder", slow_but(["first", "second"], "second"))
 def test_an_own_attack_with_another_digest_runs_again(folder, monkeypatch):
     """Its code may have changed in a part that the release's digest didn't cover."""
     old = values(on_disk(folder), ["darken"])
@@ -294,7 +295,7 @@ def test_an_own_attack_with_another_digest_runs_again(folder, monkeypatch):
         released.own(folder)
 
 
-@pytest.mark.parametrize("folder", ["first", "second"])
+@pytest.mark.parametrize("folder", slow_but(["first", "second"], "second"))
 def test_an_own_attack_with_the_same_digest_goes_on(folder, monkeypatch):
     code = store(folder).manifest().measurements["brighten-linf"].settings["code"]
     monkeypatch.setattr("brittle.studies.plan.code_fingerprint", lambda _: code)

@@ -135,8 +135,8 @@ def test_all_of_it(paper):
     ("strengths", "limit", "verdict"),
     [
         (("strong", "middling", "weak"), 36, "supported"),
-        (("strong", "weak", "middling"), 36, "contradicted"),
-        (("strong", "middling", "weak"), 4, "not decided"),
+        pytest.param(("strong", "weak", "middling"), 36, "contradicted", marks=pytest.mark.slow),
+        pytest.param(("strong", "middling", "weak"), 4, "not decided", marks=pytest.mark.slow),
     ],
 )
 def test_the_first_claim_follows_the_models(strengths, limit, verdict, paper):
@@ -209,6 +209,7 @@ def test_a_model_without_results_or_with_a_warning_keeps_a_claim_open(paper):
         assert (verdict().verdict, reason in verdict().evidence) == ("not decided", True)
 
 
+@pytest.mark.slow
 def test_clean_errors_decide_no_claim_and_odd_settings_run(paper):
     Path("nets.py").write_text(MODELS + BLIND)
     settings = ("--set", "universal.eps=0", "--set", "frequency.filters=corner_pass")

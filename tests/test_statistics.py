@@ -113,11 +113,11 @@ def test_the_mean_interval_solves_halls_equation_on_the_skewed_side():
     ("distribution", "zeros", "count"),
     [
         (stats.lognorm(1), 0.1, 24),
-        (stats.lognorm(1), 0, 100),
-        (stats.expon(), 0, 10),
-        (stats.gamma(0.5), 0.3, 24),
+        pytest.param(stats.lognorm(1), 0, 100, marks=pytest.mark.slow),
+        pytest.param(stats.expon(), 0, 10, marks=pytest.mark.slow),
+        pytest.param(stats.gamma(0.5), 0.3, 24, marks=pytest.mark.slow),
         (stats.beta(5, 1), 0, 24),
-        (stats.norm(), 0, 5),
+        pytest.param(stats.norm(), 0, 5, marks=pytest.mark.slow),
     ],
 )
 def test_the_mean_interval_covers_the_truth(distribution, zeros, count):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import optimize
-from toys import Wrapped, brief, by_image, distances, labelled, linear, run, value
+from toys import Wrapped, brief, by_image, distances, labelled, linear, run, slow_but, value
 
 from brittle import BrittleError
 from brittle.attacks import ATTACKS
@@ -48,7 +48,7 @@ def exact(results, study, norm):
     return np.array([least_distance(*pair, norm) for pair in pairs])
 
 
-@pytest.mark.parametrize("target", ["random", "least-likely"])
+@pytest.mark.parametrize("target", slow_but(["random", "least-likely"], "random"))
 @pytest.mark.parametrize(
     ("norm", "radii"), [("linf", [0.01, 0.02, 0.03]), ("l2", [0.1, 0.2, 0.35]), ("l1", [0.5, 1, 2])]
 )
@@ -101,7 +101,10 @@ def test_a_random_target_is_uniform_and_the_same_class_for_every_model():
 
 @pytest.mark.parametrize(
     "study",
-    [*(n for n, a in ATTACKS.items() if issubclass(a, Targetable)), "transfer", "universal"],
+    slow_but(
+        [*(n for n, a in ATTACKS.items() if issubclass(a, Targetable)), "transfer", "universal"],
+        *("pgd", "fmn", "square", "boundary", "patch", "transfer", "universal"),
+    ),
 )
 def test_every_targeted_study_reaches_a_named_class_and_leaves_its_images_alone(study):
     norm = next(iter(ATTACKS[study].radii)) if study in ATTACKS else "linf"

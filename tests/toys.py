@@ -51,8 +51,14 @@ def run_unanalysed(*given, **arguments):
 
 def slow_but(cases, *quick):
     """Cases for `parametrize`, of which `make test` runs only the quick ones."""
-    assert set(quick) <= set(cases)
-    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]
 
 
 def seeded(build, seed=0):
