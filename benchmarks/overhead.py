@@ -3,6 +3,7 @@
 import argparse
 import re
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from brittle import compare
+from brittle import attack, compare
 from brittle.models.classifier import Checkpoint, Classifier
 
 RADII, STEPS, IMAGES, BATCH = (0.1 / 255, 0.3 / 255, 0.5 / 255, 1 / 255, 3 / 255), 20, 6000, 256
@@ -55,6 +56,36 @@ def whole_run() -> None:
     found = results.summary.query("study == 'pgd' and metric == 'accuracy'").value
     print(f"  {ours:.2f} s of CPU against {plain:.2f} s, {ours / plain:.1f}× as long")
     print("  accuracy", *(f"{a:.1%}" for a in found), "against", *(f"{a:.1%}" for a in theirs))
+
+
+def attack_call() -> None:
+    """PGD-10 on 256 images of 32 px and a small CNN, the median of nine runs of each in turn."""
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 16, 3, 1, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3, 1, 1)]
+    layers += [nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32 * 8 * 8, 10)]
+    model, images, eps = nn.Sequential(*layers).eval(), torch.rand(BATCH, 3, 32, 32), 0.25 / 255
+    labels = model(images).argmax(1)
+
+    def plain() -> Tensor:
+        pixels = images
+        for _ in range(10):
+            loss = functional.cross_entropy(model(leaf := pixels.clone().requires_grad_()), labels)
+            moved = pixels + eps / 4 * torch.autograd.grad(loss, leaf)[0].sign()
+            pixels = (images + (moved - images).clamp(-eps, eps)).clamp(0, 1)
+        return pixels
+
+    def ours() -> Tensor:
+        return attack(model, images, labels, eps, method="pgd", steps=10, stop_early=False).images
+
+    seconds: dict[Any, list[float]] = {plain: [], ours: []}
+    for work in [plain, ours] * 9:
+        started = time.process_time()
+        work()
+        seconds[work].append(time.process_time() - started)
+    theirs, own = map(statistics.median, seconds.values())
+    fooled = [(model(work()).argmax(1) != labels).float().mean() for work in (ours, plain)]
+    print(f"  {own:.2f} s of CPU against {theirs:.2f} s, {own / theirs:.2f}× as long")
+    print("  fooled {:.1%} against {:.1%}".format(*fooled))
 
 
 class Counting(TorchDispatchMode):
@@ -134,7 +165,10 @@ def start_up() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (whole_run, operations, report_memory, start_up)}
+    parts = {
+        part.__name__: part
+        for part in (whole_run, attack_call, operations, report_memory, start_up)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=list(parts), nargs="+", default=list(parts))
     for name in parser.parse_args().only:

@@ -10,12 +10,13 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from scipy import stats
+from scipy import ndimage, stats
 from torch import nn
 from torch.nn import functional
 from toys import Wrapped, by_image, convnet, exact_distances, labelled, linear, run, seeded, value
 
 import brittle
+from brittle.core.tiles import Tiles
 from brittle.diagnosis import Diagnosis
 from brittle.engine.model import Model
 
@@ -164,7 +165,7 @@ def test_a_code_that_no_line_fits_falls_to_the_search_through_its_pixels():
             layer,
             lambda net, x, s=share: functional.pad(net(code(x)).flatten(1) - s * lowest, (1, 0)),
         )
-        assert diagnosed(model, images).remedies.tile == 1
+        assert diagnosed(model, images).remedies.tiles == Tiles(1)
         assert brittle.attack(model, images, [1] * 6, 0.04).success.tolist() == [broken] * 6
 
 
@@ -179,7 +180,23 @@ def test_jpeg_is_bridged_and_searched_in_its_blocks():
     net = seeded(lambda: nn.Sequential(nn.Conv2d(1, 2, 4, 4), nn.Flatten(), nn.Linear(32, 3)))
     images = seeded(lambda: functional.interpolate(torch.rand(8, 1, 4, 4), 16, mode="bilinear"))
     found = diagnosed(Wrapped(net, lambda inner, x: inner(jpeg(x))), images).remedies
-    assert (list(found.in_words()), found.tile) == (["bridge", "tiles", "random_search"], 8)
+    assert list(found.in_words()) == ["bridge", "tiles", "random_search"]
+    assert found.tiles == Tiles(8, are_blocks=True)
+
+
+def test_a_median_filter_outside_torch_falls_as_far_as_its_differentiable_twin():
+    def outside(images):
+        return torch.tensor(ndimage.median_filter(images.detach().numpy(), (1, 1, 3, 3)))
+
+    def inside(images):
+        windows = functional.pad(images, (1,) * 4, "replicate").unfold(2, 3, 1).unfold(3, 3, 1)
+        return windows.flatten(4).median(4).values
+
+    hidden, twin = (Wrapped(linear(2), lambda net, x, f=f: net(f(x))) for f in (outside, inside))
+    data = labelled(twin, 30)
+    assert diagnosed(hidden, data[0]).remedies.tiles == Tiles(3)
+    found, known = (brittle.attack(model, *data, 0.003).success.sum() for model in (hidden, twin))
+    assert 5 < known <= found < 25
 
 
 def test_a_vote_falls_once_most_of_its_members_do():

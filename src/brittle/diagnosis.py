@@ -5,7 +5,7 @@ Every choice is measured, and only guides the search. A wrong one can't make an 
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from brittle.attacks.losses import negative_margin
 from brittle.core.generators import fixed_randomness
-from brittle.core.tensors import TINY, dot
+from brittle.core.tensors import dot
 from brittle.engine.device import PHOTOGRAPH
 from brittle.engine.gradients import differentiate
 from brittle.engine.model import Model
@@ -23,6 +23,7 @@ from brittle.remedies.bridges import Watched, find_bridges, watch
 from brittle.remedies.randomness import passes_until_a_change
 from brittle.remedies.remedy import Remedies
 from brittle.remedies.scores import find_scores, responding
+from brittle.remedies.tiles import find_tiles
 from brittle.remedies.traced import LAYERS, Place, Traced
 from brittle.store.manifest import Check
 from brittle.threats.l2 import L2
@@ -35,7 +36,6 @@ CLEARLY = 1.1  # times as strong as a simpler gradient
 EXACT = 1.5  # times as much merit, for a gradient that matches finite differences
 BEATS_NOISE = 2  # times
 AGREEMENT = 0.8  # of a surrogate's answers with its model's
-TILES, LEAK = (1, 2, 4, 8, 16), 0.1  # the share of a change that may reach other tiles
 
 
 def images_to_probe(model: Model[Any]) -> int:
@@ -150,7 +150,7 @@ class Diagnosis:
                 self.remedies = self._with_tiles(replace(self.remedies, rough=True))
             self._add_remedy(*(self.remedies.in_words().keys() - own.in_words().keys()))
         else:
-            self.checks[-1].measured += " Give it a 'surrogate' that has a gradient."
+            self.checks[-1].measured += " No way round that was found, so it needs a surrogate."
 
     def _note(
         self, name: str, question: str, measured: str, passed: bool, remedy: str = ""
@@ -278,30 +278,15 @@ class Diagnosis:
         return remedies
 
     def _with_tiles(self, remedies: Remedies) -> Remedies:
-        """Find whether the step before the first layer treats each tile alone, and isn't linear."""
-        here, (height, width) = self._here, self._here.shape[2:]
+        """Add the search through tiles, if the first layer's input lines up with the pixels."""
+        height, width = self._here.shape[2:]
         if remedies.draws or not (self._watched and self._watched[0].inputs):
             return remedies
         first = next(iter(self._watched[0].inputs))
         is_flat = len(first.shape) == 1 and first.shape[0] % (height * width) == 0
         if not (is_flat or first.shape[1:] == (height, width)):
             return remedies
-        tiled = replace(remedies, cut=first)
-
-        def change(pixels: Tensor) -> Tensor:
-            module, classes = self.model.module, self.model.outputs.classes
-            return tiled.behind_cut(module, pixels, classes) - tiled.behind_cut(
-                module, here, classes
-            )
-
-        moved = self._moved()
-        whole = change(moved)
-        if (2 * change(here.lerp(moved, 0.5)) - whole).norm() <= 1e-3 * whole.norm():
-            return remedies
-        for side in (side for side in TILES if side < max(height, width)):
-            down, across = (torch.arange(n, device=here.device) // side for n in (height, width))
-            kept = (down[:, None] + across) % 2 == 0
-            energy = change(here.where(kept, moved)).square()
-            if (energy * kept).sum() < LEAK * energy.sum().clamp_min(TINY):
-                return replace(tiled, tile=side)
-        return remedies
+        tiled, model = replace(remedies, cut=first), self.model
+        step = partial(tiled.behind_cut, model.module, classes=model.outputs.classes)
+        tiles = find_tiles(step, self._here, self._moved())
+        return replace(tiled, tiles=tiles) if tiles else remedies

@@ -59,7 +59,7 @@ def attack(
     """Attack a batch of images, and return the attacked images and which of them fool the model.
 
     The model is attacked in evaluation mode. Its mode, buffers and gradients, and the global random
-    generators, are left as they were. Nothing is written or printed.
+    generators, are left as they were. If it is random or hides its gradient, the attack adapts. Nothing is written or printed.
 
     Args:
         model: A module or a function that takes the images as they are, and returns logits.
@@ -72,7 +72,7 @@ def attack(
         seed: Together with an image's own pixels, this fixes its randomness.
         stop_early: Whether an image's search ends at its first adversarial example. With False,
             every image takes all its steps, as adversarial training needs.
-        **settings: The attack's own settings, such as `steps=10`, and also `batch_size`. `target`
+        **settings: The attack's own settings, such as `steps=10`, and also `batch_size` and `draws`. `target`
             is a class, one class for each image, `"random"`, `"runner-up"` or `"least-likely"`.
 
     Returns:
@@ -93,6 +93,8 @@ def attack(
     name, chosen = _chosen(method, norm, settings, targeted=target is not None)
     radius = _radius(eps, chosen)
     chosen = chosen.for_images(images.shape[1:], [radius])
+    if not (isinstance(draws, Integral) and int(draws) >= 0):
+        raise BrittleError(f"draws must be a whole number from 0 up, not {draws!r}.")
     if batch_size is not None and not (isinstance(batch_size, Integral) and int(batch_size) > 0):
         raise BrittleError(f"batch_size must be a positive whole number, not {batch_size!r}.")
     if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
@@ -144,6 +146,11 @@ def _remedied(model: Model[Any], clean: Tensor, attack: Attack, draws: int) -> M
             "The model is random, so no distance is the least that fools it. Choose a method that "
             "searches within eps, such as 'strong' or 'pgd'."
         )
+    for check in diagnosis.checks:
+        if not (check.passed or check.remedy):
+            warnings.warn(
+                f"False in `success` doesn't mean robust here. {check.measured}", stacklevel=3
+            )
     return model.with_remedies(diagnosis.remedies)
 
 

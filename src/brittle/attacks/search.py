@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from brittle.core.records import Status
+from brittle.core.tiles import Tiles
 
 if TYPE_CHECKING:
     from brittle.attacks.base import IterativeAttack
@@ -80,7 +81,7 @@ class Problem(NamedTuple):
     stop_early: bool = True  # a search ends at its first example, which serves all larger radii
     known: Known = Known()
     rough_model: bool = False  # its gradient works, though it fails finite differences
-    tile: int = 0  # the side of the tiles that a step before its network treats one by one
+    tiles: Tiles | None = None  # that a step before its network treats one by one
 
     def open_radii(self) -> list[float]:
         """The radii that are not done. Only a random model has an accuracy to measure at 0."""

@@ -23,6 +23,7 @@ from brittle.attacks.search import Plan, Problem, Result, Search
 from brittle.attacks.sparse_rs import SparseRS
 from brittle.attacks.square import Square, SquareFromBest
 from brittle.attacks.tiles import TileSearch
+from brittle.core.tiles import Tiles
 from brittle.threats.sparse import Sparse
 
 A = TypeVar("A", bound=Targetable)
@@ -127,12 +128,12 @@ class Strong(AdaptiveCascade, Targetable):
             history.efforts.append(math.inf)
             return
         plan = (FIRST, *LATER)[done]
-        tile = problem.tile if self.norm == "linf" else 0
+        tiles = problem.tiles if self.norm == "linf" else None
         before = history.margin
         searches = self._later(plan, history) if done else self._first(history, problem)
         ends, disagreement = yield from searches
-        if tile:
-            ends, gain = yield from self._through_tiles(plan, history, ends, tile)
+        if tiles:
+            ends, gain = yield from self._through_tiles(plan, history, ends, tiles)
             disagreement += gain
         if plan.queries:
             gain = yield from self._at_random(plan, history, min(ends, key=attrgetter("margin")))
@@ -194,13 +195,16 @@ class Strong(AdaptiveCascade, Targetable):
         return ends, fmean(end.disagreement for end in ends)
 
     def _through_tiles(
-        self, plan: Round, history: History, ends: list[End], side: int
+        self, plan: Round, history: History, ends: list[End], tiles: Tiles
     ) -> Waves[tuple[list[End], float]]:
         """Go on from the best points through the model's tiles, and return what that gained."""
         best: dict[int, End] = {}
         for end in sorted(ends, key=attrgetter("margin")):
             best.setdefault(end.nearest, end)
-        starts, attack = list(best.values())[: plan.tile_targets], self._like(TileSearch, side=side)
+        starts, attack = (
+            list(best.values())[: plan.tile_targets],
+            self._like(TileSearch, tiles=tiles),
+        )
         before = history.margin
         states = yield [
             Search(

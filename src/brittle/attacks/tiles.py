@@ -1,7 +1,8 @@
-"""A search through a step that has no gradient, but treats each tile of the image alone.
+"""A search through a step that has no gradient, but in which a pixel changes only its own tile.
 
-Rounding and thermometer codes treat each pixel alone, and JPEG each block. The exact gradient
-behind the step says what its output should be. Random trials, in all tiles at once, look for that.
+Rounding treats each pixel alone, a median filter each pixel's neighbours, and JPEG each block. The
+exact gradient behind the step says what its output should be. Random trials, in all tiles at once,
+look for that.
 """
 
 import torch
@@ -13,9 +14,10 @@ from brittle.attacks.losses import logit_difference, negative_margin
 from brittle.attacks.margin_pgd import MarginState, note_margins
 from brittle.core.randomness import uniforms
 from brittle.core.tensors import per_row
+from brittle.core.tiles import Tiles
 
 MOMENTUM = 0.8
-PIXEL_TRIALS, BLOCK_TRIALS = 3, 24  # for each gradient
+PIXEL_TRIALS, TILE_TRIALS = 3, 24  # for each gradient
 CHANGED = 3  # of a block's pixels, in one trial
 
 
@@ -24,7 +26,7 @@ class TileSearch(FixedEpsilonAttack[MarginState], Targetable):
 
     accepts_tuned_copy = False
 
-    side: int
+    tiles: Tiles
 
     def start(self, model: Oracle, batch: Batch) -> MarginState:
         return MarginState.at(batch, batch.start, torch.zeros_like(model.behind_cut(batch.start)))
@@ -38,30 +40,39 @@ class TileSearch(FixedEpsilonAttack[MarginState], Targetable):
         logits, value, behind, gradient = model.gradient_behind_cut(state.pixels, loss)
         note_margins(self, batch, state, logits, value)
         state.velocity = MOMENTUM * state.velocity + gradient
-        state.pixels = self._improved(model, batch, state, behind)
+        trials = PIXEL_TRIALS if self.tiles.side == 1 else TILE_TRIALS
+        for trial in range(trials):
+            proposal, changed = self._proposal(batch, state.pixels, state.step * trials + trial)
+            output = model.behind_cut(proposal)
+            better = self._better((state.velocity * (output - behind)).sum(1, True), changed)
+            state.pixels, behind = (
+                proposal.where(better, state.pixels),
+                output.where(better, behind),
+            )
         state.step = state.step + 1
         return state.step >= batch.steps
 
-    def _improved(self, model: Oracle, batch: Batch, state: MarginState, behind: Tensor) -> Tensor:
-        """Try other values in every tile, and keep them in the tiles whose output gains."""
-        clean, eps, pixels, side = batch.clean, per_row(batch.eps), state.pixels, self.side
-        height, width = clean.shape[2:]
+    def _proposal(self, batch: Batch, pixels: Tensor, trial: Tensor) -> tuple[Tensor, Tensor]:
+        """Change a few pixels of each block, or the centres of a grid of tiles, and say which."""
+        clean, side = batch.clean, self.tiles.side
+        chance = uniforms(batch.seed, trial, clean[0].numel()).view_as(clean)
+        if self.tiles.are_blocks:
+            share = CHANGED / side**2
+            changed, chance = chance < share, chance / share
+        else:
+            down, across = (torch.arange(n, device=clean.device) % side for n in clean.shape[2:])
+            changed = side * down[:, None] + across == per_row(trial % side**2)
+        # Half of the changes go to an end of their range, and the others anywhere in it.
+        drawn = (clean + per_row(batch.eps) * (4 * chance - 2).clamp(-1, 1)).clamp(0, 1)
+        return drawn.where(changed, pixels), changed
 
-        def gains(output: Tensor) -> Tensor:
-            by_pixel = (state.velocity * output).sum(1, keepdim=True)
-            return functional.avg_pool2d(by_pixel, side, ceil_mode=True)
-
-        most, trials = gains(behind), PIXEL_TRIALS if side == 1 else BLOCK_TRIALS
-        for trial in range(trials):
-            chance = uniforms(batch.seed, state.step * trials + trial, clean[0].numel()).view_as(
-                clean
-            )
-            share = min(1, CHANGED / side**2)
-            # Half of the changes go to an end of their range, and the others anywhere in it.
-            drawn = (clean + eps * (4 * chance / share - 2).clamp(-1, 1)).clamp(0, 1)
-            proposal = drawn.where(chance < share, pixels)
-            gain = gains(model.behind_cut(proposal))
-            # An equal gain is taken too, so that the search wanders where the step is flat.
-            better = (gain >= most).repeat_interleave(side, 2).repeat_interleave(side, 3)
-            pixels, most = proposal.where(better[..., :height, :width], pixels), most.maximum(gain)
-        return pixels
+    def _better(self, gain: Tensor, changed: Tensor) -> Tensor:
+        """The pixels of the tiles that lose nothing, so that it wanders where the step is flat."""
+        side, (height, width) = self.tiles.side, gain.shape[2:]
+        if self.tiles.are_blocks:
+            better = functional.avg_pool2d(gain, side, ceil_mode=True) >= 0
+            return better.repeat_interleave(side, 2).repeat_interleave(side, 3)[
+                ..., :height, :width
+            ]
+        centres = changed & (functional.avg_pool2d(gain, side, 1, side // 2) >= 0)
+        return functional.max_pool2d(centres.to(gain), side, 1, side // 2) > 0

@@ -91,7 +91,7 @@ class Model(Generic[N]):
             is_random,
             stop_early,
             rough_model=remedies.rough,
-            tile=remedies.tile,
+            tiles=remedies.tiles,
         )
 
     def logits(

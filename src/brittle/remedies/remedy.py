@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from brittle.core.tiles import Tiles
 from brittle.remedies.bridges import Bridge
 from brittle.remedies.scores import scores_from
 from brittle.remedies.traced import BeforeLayer, Place, Sources, Traced
@@ -23,7 +24,7 @@ class Remedies:
     bridges: Mapping[Place, Bridge] = field(default_factory=dict)
     without_surrogate: bool = False  # the user's whole surrogate, if there is one, is not followed
     cut: Place | None = None  # the first layer, if the step before it treats each tile alone
-    tile: int = 0  # the side of those tiles
+    tiles: Tiles | None = None
     rough: bool = False  # small differences say nothing of its gradient, which was tried otherwise
 
     @property
@@ -42,9 +43,6 @@ class Remedies:
             if len(self.bridges) == 1
             else f"{len(self.bridges)} steps that cut"
         )
-        tiles = (
-            "each pixel" if self.tile == 1 else f"each block of {self.tile} × {self.tile} pixels"
-        )
         words = {
             "draws": (self.draws, f"averages each gradient over {self.draws} draws (EOT)"),
             "scores": (self.scores or self.surrogate_scores, f"attacks {scores}"),
@@ -60,7 +58,10 @@ class Remedies:
                 self.bridges,
                 f"follows a fitted linear map across {steps} the gradient (BPDA)",
             ),
-            "tiles": (self.tile, f"tries values for {tiles} through the step before the network"),
+            "tiles": (
+                self.tiles,
+                f"tries values for {self.tiles} through the step before the network",
+            ),
             "random_search": (
                 self.rough,
                 "goes on with random search on the images where that gains",
