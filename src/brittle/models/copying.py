@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from brittle.core.errors import is_out_of_memory
-from brittle.models.parts import enclosed, on_each_call, reach
+from brittle.models.parts import COLLECTIONS, enclosed, on_each_call, reach
 from brittle.models.state import Snapshot, same_draws
 
 M = TypeVar("M", bound=nn.Module)
@@ -132,5 +132,7 @@ def _bind(twin: FunctionType, function: FunctionType, counterpart: Callable[[Any
 def _counterpart(memo: dict[int, Any], value: Any) -> Any:
     """The copy's own value if this one is part of the model, and else the value itself."""
     held = reach(value)
-    is_the_models = id(value) in memo or held.modules or held.parameters
+    # Any other object, such as a trainer that holds the model, is the caller's and is not copied.
+    may_be_layers = callable(value) or isinstance(value, (Tensor, *COLLECTIONS))
+    is_the_models = id(value) in memo or (may_be_layers and (held.modules or held.parameters))
     return copy.deepcopy(value, memo) if is_the_models else value

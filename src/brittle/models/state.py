@@ -139,7 +139,8 @@ def _set_state(generator: Any, state: Any) -> None:
 def _tables(module: nn.Module) -> list[Any]:
     if isinstance(module, torch.jit.ScriptModule):
         return [module._parameters, module._buffers]
-    tables, seen = [], set()
+    tables: list[Any] = []
+    seen = set()
     waiting: list[Any] = [vars(module)]
     for value in waiting:  # it grows
         if isinstance(value, (dict, list, deque)):
