@@ -13,15 +13,8 @@ from brittle.core.radii import Norm, parse_radii
 from brittle.distortions.alexnet import ALEXNET_ERRORS
 
 ALLOWABLE = (
-    *(
-        "masked_gradient",
-        "randomised",
-        "batch_dependent",
-        "softmax",
-        "scores",
-        "saturated",
-        "surrogate",
-    ),
+    *("randomised", "scores", "masked_gradient", "surrogate"),
+    *("batch_dependent", "softmax", "saturated"),
     *("nan", "zero_gradient", "gradient_free", "plateau", "still_falling"),
     *("invalid", "unmet", "no_gradient", "targeted", "unlabelled"),
 )
