@@ -16,7 +16,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from brittle.analysis.analyse import analyse
-from brittle.analysis.notes import merged
+from brittle.analysis.notes import merged, remedies
 from brittle.config.settings import Settings
 from brittle.data.source import Item
 from brittle.engine.device import choose_device, describe_device, true_fp32
@@ -81,7 +81,7 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
         write_report(analyse(store), store)
     # The analysis's own notes would be of the sample, not of the run.
     notes = [*manifest.data.notes, *(n for m in context.models.values() for n in m.entry.notes)]
-    remarks = [f"Note: {note}" for note in merged(notes)]
+    remarks = [f"Note: {note}" for note in (*merged(notes), *remedies(manifest))]
     return Estimate(work, context.hardware, remarks, overhead=perf_counter() - started - sampling)
 
 
