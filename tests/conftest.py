@@ -96,6 +96,12 @@ def no_remedies(monkeypatch):
 
 
 @pytest.fixture
+def short_probe(monkeypatch):
+    """Spares a model the hundred passes that look for randomness."""
+    monkeypatch.setattr("brittle.runner.preflight.remedies.repeats_to_probe", lambda _: 2)
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs the command line in this process; a traceback would fail the test."""
 

@@ -99,13 +99,13 @@ def test_bad_input_gets_a_real_runs_error(flags, colours, command):
 
 
 def test_what_the_checks_found_is_said(colours, command):
-    Path("soft.py").write_text(COLOUR_MODEL.replace("mean((2, 3))", "mean((2, 3)).softmax(1) / 20"))
+    Path("cut.py").write_text(COLOUR_MODEL.replace("pixels.mean", "pixels.detach().mean"))
     flags = ["--data", "images", "--size", 9, "--study", "fgsm", "--dry-run"]
-    code, out, _ = command("compare", "soft=soft.py:build", *flags)
+    code, out, _ = command("compare", "cut=cut.py:build", *flags)
     notes = [line for line in out.splitlines() if line.startswith("Note: ")]
     assert code == 0
     assert any("enlarged to 9 × 9" in note for note in notes)
-    assert any(note.startswith("Note: soft: ") and "probabilities" in note for note in notes)
+    assert any(note.startswith("Note: For cut, the search keeps the gradient") for note in notes)
 
 
 def test_a_file_cannot_be_the_folder(colours, command):
@@ -147,6 +147,7 @@ def test_one_slow_image_in_the_sample_is_not_multiplied(clock):
     assert found.seconds == pytest.approx(clock.now, rel=0.25)
 
 
+@pytest.mark.usefixtures("short_probe")
 def test_a_long_search_is_cut_off_and_called_rough(clock):
     clock.each = 1
     found = estimated(clock.model, labelled(linear(), 20), "pgd", {"pgd.steps": 5000}, eps=1e-5)

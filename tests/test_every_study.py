@@ -43,9 +43,12 @@ def each_kind_of(studies):
 
 
 @pytest.fixture(autouse=True)
-def _a_short_trial(monkeypatch):
+def _a_short_trial(monkeypatch, short_probe):
     monkeypatch.setattr("brittle.runner.preflight.models.TRIAL_IMAGES", 2)
-    monkeypatch.setattr("brittle.runner.preflight.models.TIMED_PASSES", 0)  # made only once
+    monkeypatch.setattr(  # a folder's first command alone makes these passes
+        "brittle.runner.preflight.models._time_inference",
+        lambda _loaded, _context, entry, _image: entry.latencies.append(0.001),
+    )
 
 
 def counted(study, models="ab", stop_after=None, settings=(), run=run_unanalysed, **arguments):

@@ -71,6 +71,7 @@ def test_the_worst_case_is_set_against_the_earlier_worst_case(command):
     assert (code, out.count(": +0.0 points")) == (0, 1 + len(RADII))
 
 
+@pytest.mark.usefixtures("no_remedies")
 def test_a_model_that_hides_its_gradient_does_not_pass(command):
     with pytest.warns(UserWarning, match="gradient"):
         run(Wrapped(MODEL, lambda net, x: net(x.detach())), DATA, eps=RADII, out="run")

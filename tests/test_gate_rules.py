@@ -144,6 +144,7 @@ def test_an_unfinished_run_fails(broken, command):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("masked", ["old", "new"])
+@pytest.mark.usefixtures("no_remedies")
 def test_masked_gradients_fail_a_rule_on_attacks_only(masked, command):
     for out in ("old", "new"):
         model = Wrapped(MODEL, lambda net, x: net(x.detach())) if out == masked else MODEL

@@ -193,6 +193,7 @@ def test_bad_input_is_named_before_any_work(arguments, message, paper):
     assert (code, message in err, Path("run").exists()) == (1, True, False), err
 
 
+@pytest.mark.usefixtures("no_remedies")
 def test_a_model_without_results_or_with_a_warning_keeps_a_claim_open(paper):
     def verdict():
         return pd.read_csv("run/claims.csv").loc[0, ["verdict", "evidence"]]

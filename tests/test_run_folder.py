@@ -229,6 +229,7 @@ def test_a_newer_format_is_refused():
         lambda inner, images: inner(images).index_fill(1, torch.tensor(11), -torch.inf),
     ],
 )
+@pytest.mark.usefixtures("no_remedies")
 def test_an_edit_to_the_models_code_is_noticed(edit):
     data = labelled(linear(12))
     run({"m": linear(12)}, data, out="run")

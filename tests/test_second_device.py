@@ -81,13 +81,13 @@ def test_the_pretence_catches_a_mix_up():
 @pytest.mark.parametrize(
     ("norm", "studies"), [("linf", list(STUDIES)), ("l2", "quick,fmn,autoattack")]
 )
-def test_no_study_mixes_devices(norm, studies, monkeypatch, few_rounds):
+def test_no_study_mixes_devices(norm, studies, monkeypatch, few_rounds, no_report, short_probe):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a pretended GPU")
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**9, 10**9))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr("brittle.core.generators._has_generator", lambda _: False)
     monkeypatch.setattr("brittle.runner.precision.REPAYS", 0)
-    monkeypatch.setattr("brittle.runner.comparison.write_report", lambda *_: None)
     short = {"steps": 5, "queries": 40, "probes": 5, "batches": 2, "rounds": 2, "targets": 2}
     settings = {"corruptions.names": "all", "corruptions.severities": "1,4", "fourier.grid": 3}
     for name, study in STUDIES.items():

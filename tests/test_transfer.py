@@ -80,6 +80,7 @@ def test_models_of_two_sizes_share_one_image_space():
     assert rows.distance.max() == pytest.approx(16 / 255, abs=2e-7)
 
 
+@pytest.mark.usefixtures("no_remedies")
 def test_a_transferred_example_fools_a_masked_model():
     masked = Wrapped(FIRST, lambda net, images: net(images.detach()))
     with pytest.warns(UserWarning, match="masked: .* gradient was exactly zero"):

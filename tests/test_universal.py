@@ -122,7 +122,7 @@ def test_fitting_resumes_where_it_was_stopped(monkeypatch):
     steps, stop_at = [], [18]
 
     def forward(net, images):
-        if images.requires_grad and images.max() < 0.9:
+        if images.requires_grad and len(images) == 20:  # a batch of the fit, and no probe
             steps.append(len(images))
             if len(steps) in stop_at:
                 raise KeyboardInterrupt
@@ -165,6 +165,7 @@ def test_too_few_images_are_refused():
         universal(limit=1)
 
 
+@pytest.mark.usefixtures("no_remedies")
 def test_a_model_with_no_gradient_is_flagged():
     with pytest.warns(UserWarning, match="gradient was exactly zero"):
         results = universal(Wrapped(MODEL, lambda net, images: net(images.detach())))
