@@ -59,7 +59,8 @@ def attack(
     """Attack a batch of images, and return the attacked images and which of them fool the model.
 
     The model is attacked in evaluation mode. Its mode, buffers and gradients, and the global random
-    generators, are left as they were. If it is random or hides its gradient, the attack adapts. Nothing is written or printed.
+    generators, are left as they were. If it is random or hides its gradient, the attack adapts.
+    Nothing is written or printed.
 
     Args:
         model: A module or a function that takes the images as they are, and returns logits.
@@ -72,8 +73,9 @@ def attack(
         seed: Together with an image's own pixels, this fixes its randomness.
         stop_early: Whether an image's search ends at its first adversarial example. With False,
             every image takes all its steps, as adversarial training needs.
-        **settings: The attack's own settings, such as `steps=10`, and also `batch_size` and `draws`. `target`
-            is a class, one class for each image, `"random"`, `"runner-up"` or `"least-likely"`.
+        **settings: `batch_size`, `draws`, and the attack's own settings, such as `steps=10`.
+            `target` is a class, one class for each image, `"random"`, `"runner-up"` or
+            `"least-likely"`.
 
     Returns:
         The named tuple `(images, success)`, in the order of the input and on its device. `success`
