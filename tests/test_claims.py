@@ -101,10 +101,9 @@ PLANTED = {
     "Mixer as ViT": (by_family(0.9, 0.9, 0.1), {CONTRADICTED: [10], UNDECIDED: [1, 2]}),
     "all alike": (by_family(0.5, 0.5, 0.5), {UNDECIDED: range(1, 11)}),
 }
-OF_EVERY_CLAIM = "in order", "inside a family", "Mixer as CNN"
 
 
-@pytest.mark.parametrize("truth", slow_but(PLANTED, *OF_EVERY_CLAIM))
+@pytest.mark.parametrize("truth", slow_but(PLANTED, "in order", "inside a family"))
 def test_the_claims_follow_the_records(truth, two_of_each):
     chance, expected = PLANTED[truth]
     claims = found(two_of_each, right_by(chance))
@@ -147,6 +146,7 @@ def test_a_vit_and_a_cnn_decide_their_parts(tmp_path):
     assert found(store, right_by(CNN_FIRST))[0].verdict == CONTRADICTED
 
 
+@pytest.mark.slow
 def test_the_claim_on_classes(tmp_path):
     """A lead in over 94.5% of the classes takes about a hundred classes to show."""
     labels = torch.arange(2400) % 120

@@ -47,6 +47,7 @@ def estimated(model, data, studies, overrides=None, **others):
     return estimate(gather_settings({"m": model}, None, overrides, **given), Path("run"), False)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("few_rounds")
 def test_every_study_is_listed_and_nothing_is_written(colours, command):
     settings = [word for key, its in shortest().items() for word in ("--set", f"{key}={its}")]

@@ -31,7 +31,6 @@ BREAKING = {"linf": 0.1, "l2": 2, "l1": 20, "l0": 30, "patch": 0.6, "spatial": 1
 EVERY = [(name, norm) for name, attack in ATTACKS.items() for norm in attack.radii]
 IN_THEIR_FIRST_NORM = [(name, next(iter(attack.radii))) for name, attack in ATTACKS.items()]
 
-every_attack = pytest.mark.parametrize(("study", "norm"), EVERY)
 each_attack_once = pytest.mark.parametrize(("study", "norm"), slow_but(EVERY, *IN_THEIR_FIRST_NORM))
 
 
@@ -74,7 +73,9 @@ def test_radius_zero_gives_the_clean_accuracy(study, norm):
     assert value(results, study, "accuracy") == value(results, "clean", "accuracy") == [0.875]
 
 
-@every_attack
+@pytest.mark.parametrize(
+    ("study", "norm"), slow_but(EVERY, *IN_THEIR_FIRST_NORM, *(("strong", n) for n in ("l1", "l0")))
+)
 def test_examples_are_real_and_keep_to_the_radius_and_the_pixel_range(study, norm):
     model = convnet()
     images = (3 * labelled(model, 16)[0] - 1).clamp(0, 1)  # many pixels on the edge of the range
@@ -105,7 +106,7 @@ def test_batch_size_changes_no_verdict_of_a_model_in_training_mode():
 
 @pytest.mark.filterwarnings("error:.*NaN")
 @pytest.mark.parametrize("classes", slow_but([2, 3], 2))
-@every_attack
+@each_attack_once
 def test_few_classes_are_enough(study, norm, classes):
     model = linear(classes)
     images, labels = labelled(model, 12)

@@ -104,7 +104,7 @@ def test_a_run_grows_by_a_model_and_by_images_with_only_the_new_work(study):
     assert first + second + third == passes + 3 * checking()
 
 
-@pytest.mark.parametrize("study", STUDIES)
+@each_kind_of(STUDIES)
 def test_it_runs_on_images_that_are_not_square(study):
     shape = (1, 8, 20) if len(study) % 2 else (3, 20, 8)
 

@@ -80,6 +80,7 @@ def test_a_change_is_noticed_wherever_it_is(kind):
     assert first == again != changed
 
 
+@pytest.mark.slow
 def test_another_process_gets_the_same_fingerprints():
     script = (
         "from test_fingerprints import *\n"

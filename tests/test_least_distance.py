@@ -72,6 +72,7 @@ def test_fabs_projection_is_the_optimum_inside_the_pixel_range(gap):
         assert w @ move == pytest.approx(-gap, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("study", "settings", "peer"),
     [

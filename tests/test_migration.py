@@ -63,7 +63,8 @@ def add_nothing(folder):
     return released.compare(folder, "clean")
 
 
-@pytest.mark.parametrize("folder", slow_but(FOLDERS, "both"))
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_opens_with_every_record_and_reading_changes_none(folder, command):
     before, old, summary = snapshot(folder), on_disk(folder), pd.read_csv(f"{folder}/summary.csv")
     records = analyse(store(folder)).records.whole()
@@ -256,6 +257,7 @@ def test_a_kill_while_a_study_is_set_aside_loses_nothing(monkeypatch):
     assert step > 20
 
 
+@pytest.mark.slow
 def test_the_same_command_goes_on_after_a_kill_among_the_moves(monkeypatch):
     add_nothing("first")
     whole = released.compare(shutil.copytree("first", "whole"), "ddn", limit=12).records

@@ -158,6 +158,7 @@ def test_what_cannot_be_had_is_named_and_the_rest_goes_on(paper, loopback, monke
     assert "None of the models" in paper("vit-l16", "--study", "fgsm", models="")[2]
 
 
+@pytest.mark.slow
 def test_the_toy_alone_loads_no_model_and_others_can_join_it(paper):
     assert paper("gone.py:build", "--study", "toy", "--set", "toy.networks=FC")[0] == 0
     assert set(values().dropna(subset="value").model) == {"FC"}
@@ -233,6 +234,7 @@ def test_two_families_are_not_compared_on_each_others_universal_perturbations(pa
     assert pd.read_csv("run/claims.csv").evidence[7].startswith("Not tested: it needs a third")
 
 
+@pytest.mark.slow
 def test_generated_corruptions_can_join_the_papers_folder(paper, command):
     colour_folders(Path("c/fog/1"), 2, synsets()[:3])
     assert paper("--study", "fgsm,corruptions", "--imagenet-c", "c")[0] == 0

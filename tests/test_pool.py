@@ -114,6 +114,7 @@ def test_a_rejected_search_goes_on_from_where_it_was_however_late_it_is_read(mon
     assert expected.queries.max() > 20  # some ran again on the model itself
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", ["ddn", "fmn", "deepfool", "cw", "boundary", "hopskipjump"])
 def test_a_least_distance_survives_a_judge_that_rounds_another_way(study, monkeypatch):
     """The judge's boundary lies 5% further from each image than the one that the search meets."""

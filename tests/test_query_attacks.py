@@ -52,6 +52,7 @@ def oracle_for(model, attack, images, labels, radius):
     return CountingOracle(wrapped, Copy(), attack, batch, Tracker.blank(batch, attack)), batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("study", "norm"), LABELS_ONLY)
 def test_the_distance_approaches_a_linear_models_and_never_passes_it(study, norm):
     model = linear()
@@ -143,6 +144,7 @@ def test_bandits_estimate_points_along_the_true_gradient():
     assert cosines.min() > 0.2  # by chance it would be about 0.02
 
 
+@pytest.mark.slow
 def test_each_of_bandits_priors_saves_queries():
     model, data = smooth_linear()
     radius = 2 * exact_distances(model, *data, "l2").max()
@@ -262,6 +264,7 @@ def test_an_images_start_doesnt_depend_on_the_limit(study):
     assert row.distance == pytest.approx(distances(whole, study)[int(row.image)], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "study", [name for name, attack in ATTACKS.items() if "linf" in attack.radii]
 )

@@ -9,7 +9,9 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from toys import run, slow_but
+from toys import run
+
+pytestmark = pytest.mark.slow
 
 VIT, RESNET_18, RESNET_50 = (
     "google/vit-base-patch16-224",
@@ -42,13 +44,11 @@ def first_images(neurips):
     return [line.partition(",")[0] for line in lines[1:]]
 
 
-@pytest.mark.slow
 def test_clean_predictions_match_the_reference(first_images):
     records = run(list(PREDICTIONS), "first.csv", "clean").records.set_index(["model", "image"])
     assert {m: list(records.prediction[m][first_images]) for m in PREDICTIONS} == PREDICTIONS
 
 
-@pytest.mark.slow
 def test_paper_protocol_matches_the_reference(first_images):
     results = run(
         RESNET_18, "first.csv", "quick", protocol="paper", settings={"pgd.eps": "0.1/255"}
@@ -72,7 +72,7 @@ def own_answers(name, images):
     return net(**inputs).logits.argmax(1).tolist()
 
 
-@pytest.mark.parametrize("name", slow_but([*PREDICTIONS, "microsoft/resnet-50"], RESNET_18))
+@pytest.mark.parametrize("name", [*PREDICTIONS, "microsoft/resnet-50"])
 @torch.no_grad()
 def test_alone_on_photographs_of_mixed_shapes_it_answers_as_in_its_library(name, neurips):
     draw, images = np.random.default_rng(0), []
@@ -84,7 +84,6 @@ def test_alone_on_photographs_of_mixed_shapes_it_answers_as_in_its_library(name,
     assert list(records.prediction) == own_answers(name, images)
 
 
-@pytest.mark.slow
 def test_plain_compare_runs_a_vit_and_a_resnet_on_the_sample(command):
     code, out, _ = command("compare", "--study", "fgsm", "--eps", "3/255", "--out", "run")
     assert code == 0

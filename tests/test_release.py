@@ -85,6 +85,7 @@ def test_a_released_folder_opens_whole(command):
     assert r"\toprule" in Path("run/tables/results.tex").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_study_of_a_format_1_folder_resumes_and_grows(command):
     shutil.unpack_archive(ROOT / "tests/fixtures/format-1.zip")

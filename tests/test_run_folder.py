@@ -19,7 +19,6 @@ from toys import (
     labelled,
     linear,
     run,
-    slow_but,
 )
 
 import brittle
@@ -80,6 +79,7 @@ def test_without_out_nothing_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_growing_a_run_does_each_piece_of_work_once(worked, monkeypatch):
     monkeypatch.setattr("brittle.studies.context.SHARD", 16)
     monkeypatch.setattr("brittle.runner.preflight.models.TRIAL_IMAGES", 5)
@@ -128,8 +128,9 @@ def test_stale_records_are_neither_reused_nor_overwritten(change, message):
     assert snapshot() == before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
-@pytest.mark.parametrize("stop", slow_but(["SIGINT", "SIGKILL"], "SIGINT"))
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
 def test_a_stopped_run_loses_only_the_work_in_flight(stop, colours, command, worked):
     slow = "import time\n        time.sleep(0.02 * pixels.requires_grad)\n        return 20"
     Path("colour.py").write_text(COLOUR_MODEL.replace("return 20", slow))
@@ -312,7 +313,9 @@ def test_added_radii_leave_each_exported_file_to_its_own_record():
     assert broken.query("file != ''").eps.nunique() == 3
 
 
-@pytest.mark.parametrize("order", [("quick", "pgd"), ("pgd", "quick")])
+@pytest.mark.parametrize(
+    "order", [("quick", "pgd"), pytest.param(("pgd", "quick"), marks=pytest.mark.slow)]
+)
 def test_full_and_quick_pgd_share_a_folder_in_either_order(order, worked):
     given = {"models": {"m": linear()}, "data": DATA, "eps": [0.002, 0.01], "export": True}
     for study in (*order, *order):

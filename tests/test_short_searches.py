@@ -111,6 +111,7 @@ def test_deepfool_makes_no_forward_pass_just_to_choose_its_classes():
     assert set(queries(results, "deepfool")) == {2}  # one step, and a look at where it led
 
 
+@pytest.mark.slow
 def test_boundary_comes_near_every_images_closed_form_and_then_stops():
     data = labelled(linear(), 8)
     results = run(linear(), data, "boundary")
@@ -119,6 +120,7 @@ def test_boundary_comes_near_every_images_closed_form_and_then_stops():
     assert queries(results, "boundary").max() < 12_500
 
 
+@pytest.mark.slow
 def test_boundary_needs_under_half_of_the_originals_steps():
     given = convnet(), labelled(convnet(), 16), "boundary"
     original = run(*given, settings={"boundary.steps": 1500, "boundary.original": True})

@@ -119,6 +119,7 @@ def test_a_faster_network_computes_the_same(name, faster):
     assert same_function(before, after, pixels, slack=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_folder_of_the_first_release_opens_and_gains_the_multistart_search(tmp_path):
     shutil.unpack_archive(Path(__file__).parent / "fixtures/format-1.zip", tmp_path)

@@ -54,7 +54,7 @@ def where(request):
 
 
 def python(script, **environment):
-    """Start a script in a process group of its own, as a shell does."""
+    """Start a script in a process group of its own, as a shell does in the foreground."""
     Path("script.py").write_text(script)
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     inherited = {name: value for name, value in os.environ.items() if name != UV_SWITCH}
@@ -65,6 +65,7 @@ def python(script, **environment):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
@@ -77,6 +78,7 @@ def test_workers_need_no_file_of_the_models(colours, command, where):
     assert len(pd.read_parquet("run/records")) == 18 * 6
 
 
+@pytest.mark.slow
 def test_every_kind_of_work_gives_a_single_processs_records(monkeypatch, where):
     monkeypatch.setattr("brittle.runner.preflight.models.TRIAL_IMAGES", 5)
     settings = brief("ddn") | brief("boundary") | {"universal.batches": 7, "boundary.queries": 60}
