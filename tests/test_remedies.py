@@ -85,6 +85,16 @@ DISGUISES = {
         {"scores"},
     ),
     "numpy and one-hot": (lambda net, x: one_hot(net(through_numpy(x))), {"bridge", "scores"}),
+    "top score alone": (lambda net, x: (100 + net(x)) * one_hot(net(x)), {"scores"}),
+    "mirrored": (lambda net, x: net(through_numpy(x.flip(3)).flip(3)), {"bridge"}),
+    "in parts": (
+        lambda net, x: torch.cat([one_hot(net(through_numpy(p))) for p in x.split(16)]),
+        {"bridge", "scores"},
+    ),
+    "in a loop": (
+        lambda net, x: torch.cat([one_hot(net(through_numpy(p))) for p in x.split(1)]),
+        {"bridge", "scores"},
+    ),
     "scaled": (lambda net, x: 1000 * net(x), set()),
     "softmax": (lambda net, x: net(x).softmax(1), set()),
 }
@@ -129,6 +139,40 @@ def test_a_cut_inside_a_network_gives_the_bare_networks_gradient_attack(layer, s
     cut = Wrapped(net, lambda inner, x: inner[layer:](step(inner[:layer](x))))
     bare, found = (brittle.attack(m, images, labels, 0.008).success for m in (net, cut))
     assert 10 < bare.sum() < 50 and found.equal(bare)
+
+
+@pytest.mark.parametrize("border", [-2, 2])
+def test_a_crop_or_padding_inside_the_cut_is_bridged(border):
+    images = functional.interpolate(IMAGES, 8 - 2 * border, mode="nearest")
+
+    def framed(x):
+        return functional.pad(x - 0.5, (border,) * 4) + 0.5
+
+    bare = Wrapped(LINEAR, lambda net, x: net(framed(x)))
+    hidden = Wrapped(LINEAR, lambda net, x: net(through_numpy(framed(x))))
+    labels = bare(images).argmax(1)
+    found, known = (brittle.attack(m, images, labels, 0.004).success for m in (hidden, bare))
+    assert 5 < known.sum() < 35 and found.equal(known)
+
+
+def test_a_step_that_no_bridge_fits_gives_no_figure():
+    hidden = Wrapped(LINEAR, lambda net, x: net(through_numpy(x.roll(4, 2)).roll(4, 2).roll(3, 3)))
+    data = labelled(hidden, 8)
+    with pytest.raises(brittle.BrittleError, match="make it look robust"):
+        brittle.attack(hidden, *data, EPS)
+    with pytest.warns(UserWarning, match="needs a surrogate"):
+        assert np.isnan(value(run(hidden, data, "fgsm", eps=EPS), "fgsm", "accuracy")).all()
+
+
+def test_a_model_with_one_output_for_everything_can_be_attacked():
+    constant = Wrapped(LINEAR, lambda net, x: 0 * net(x))
+    how = {"method": "pgd", "stop_early": False}
+    assert brittle.attack(constant, *DATA, EPS, **how).success.equal(LABELS != 0)
+
+
+def test_noise_behind_the_last_layer_of_a_one_hot_model_is_found():
+    model = Wrapped(LINEAR, lambda net, x: one_hot(net(x) + 1e-3 * torch.randn(len(x), 10)))
+    assert diagnosed(model, IMAGES).remedies.in_words().keys() == {"draws", "scores"}
 
 
 def test_rounding_falls_wherever_its_levels_allow():

@@ -22,9 +22,9 @@ from brittle.models.copying import unless_it_fails
 from brittle.remedies.bridges import Watched, find_bridges, watch
 from brittle.remedies.randomness import passes_until_a_change
 from brittle.remedies.remedy import Remedies
-from brittle.remedies.scores import find_scores, responding
+from brittle.remedies.scores import by_class, find_scores, responding
 from brittle.remedies.tiles import find_tiles
-from brittle.remedies.traced import LAYERS, Place, Traced
+from brittle.remedies.traced import LAYERS, Place
 from brittle.store.manifest import Check
 from brittle.threats.l2 import L2
 
@@ -35,12 +35,13 @@ RADIUS, STEPS = 0.1, 6  # of the short attack that gradients are compared by
 CLEARLY = 1.1  # times as strong as a simpler gradient
 EXACT = 1.5  # times as much merit, for a gradient that matches finite differences
 BEATS_NOISE = 2  # times
+UNEXPLAINED = 0.5  # the most of a step's changes that a bridge from the pixels may miss
 AGREEMENT = 0.8  # of a surrogate's answers with its model's
 
 
 def images_to_probe(model: Model[Any]) -> int:
-    """Fewer photographs than small images, and no more than fit in a batch."""
-    return min(max(2, model.batch_size), 8 if _has_small_images(model) else 4)
+    """Fewer photographs than small images, whatever the batch size."""
+    return 8 if _has_small_images(model) else 4
 
 
 def repeats_to_probe(model: Model[Any]) -> int:
@@ -77,18 +78,32 @@ class Diagnosis:
         self._note("randomised", "Do its answers repeat?", measured, not is_random, "draws")
 
     def check_scores_and_gradient(self) -> None:
+        before, count = self.remedies, len(self.checks)
         if self.check_scores():
             self._check_gradient()
+        if self.failures and len(self.images) > 1:
+            # A model that takes its images one by one shows its layers only to a lone image.
+            alone = Diagnosis(self.model, self.images[:1], before, self.checks[:count])
+            alone.check_scores_and_gradient()
+            if not alone.failures and (alone.remedies.scores or alone.remedies.bridges):
+                self.remedies, self.checks = alone.remedies, alone.checks
+
+    @property
+    def failures(self) -> list[Check]:
+        """The checks that failed, and that nothing mends."""
+        return [check for check in self.checks if not (check.passed or check.remedy)]
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the model gave one output for everything, as a new one may."""
+        outputs = torch.cat(self._outputs)
+        return bool((outputs == outputs[:1]).all())
 
     def check_scores(self) -> bool:
         """Return whether the search has scores to follow."""
-        pair = self._here, torch.rand(self.images.shape, generator=self._dice).to(self.images)
-        outputs = [self._repeatably(self.model.judge, pixels) for pixels in pair]
-        count, rows = int(responding(*outputs).sum()), len(self.images)
+        count, rows = int(responding(*self._outputs).sum()), len(self.images)
         if count < rows:
-            first, second = (self._by_class(pixels) for pixels in pair)
-            scores = find_scores(first, second, torch.cat(outputs).argmax(1))
-            self.remedies = replace(self.remedies, scores=scores)
+            self.remedies = replace(self.remedies, scores=self._inner_scores())
         measured = f"Its output's scores changed with the pixels on {count} of {rows} images."
         passed = not self.remedies.scores and count >= rows / 2
         if not (passed or self.remedies.scores):
@@ -145,12 +160,18 @@ class Diagnosis:
             f"and noise moves it by {by_noise:.3g}."
         )
         if gain > BEATS_NOISE * by_noise:
-            self.remedies = self._simplest(best)
-            if self._gradient_error(self.remedies) > GRADIENT_ERROR:
-                self.remedies = self._with_tiles(replace(self.remedies, rough=True))
-            self._add_remedy(*(self.remedies.in_words().keys() - own.in_words().keys()))
-        else:
-            self.checks[-1].measured += " No way round that was found, so it needs a surrogate."
+            best = self._simplest(best)
+            if self._gradient_error(best) > GRADIENT_ERROR:
+                best = self._with_tiles(replace(best, rough=True))
+            # Such a bridge may have the step's geometry wrong, and still beat noise.
+            first = [bridge for bridge in best.bridges.values() if bridge.source == "pixels"]
+            if best.tiles or all(bridge.unexplained <= UNEXPLAINED for bridge in first):
+                self.remedies = best
+                self._add_remedy(*(best.in_words().keys() - own.in_words().keys()))
+                return
+        self.checks[-1].measured += " No sure way round it was found, so it needs a surrogate."
+        if not math.isfinite(error):  # a model that calls NumPy can't even run with a gradient
+            self.remedies = replace(own, rejoin=True)
 
     def _note(
         self, name: str, question: str, measured: str, passed: bool, remedy: str = ""
@@ -187,16 +208,28 @@ class Diagnosis:
         with fixed_randomness(self.model.device):
             return function(*arguments)
 
-    def _by_class(self, pixels: Tensor) -> dict[Place, Tensor]:
-        leaf = pixels.detach().requires_grad_()
-        with torch.enable_grad(), Traced(leaf, self.model.outputs.classes) as traced:
-            self._repeatably(self.model.module, leaf.clone())
-        return dict(traced.by_class)
+    @cached_property
+    def _pair(self) -> tuple[Tensor, Tensor]:
+        """Our points, and images of noise."""
+        return self._here, torch.rand(self.images.shape, generator=self._dice).to(self.images)
+
+    @cached_property
+    def _outputs(self) -> list[Tensor]:
+        return [self._repeatably(self.model.judge, pixels) for pixels in self._pair]
+
+    def _inner_scores(self, last_layer: bool = False) -> tuple[Place, ...]:
+        """Where the model has its scores, or whether its last layer has them."""
+        with unless_it_fails():
+            module, classes = self.model.module, self.model.outputs.classes
+            first, second = (self._repeatably(by_class, module, x, classes) for x in self._pair)
+            if last_layer:
+                first = {p: first[p] for p in [p for p in first if p.function in LAYERS][-1:]}
+            return find_scores(first, second, torch.cat(self._outputs).argmax(1))
+        return ()
 
     @cached_property
     def _labels(self) -> Tensor:
-        labels: Tensor = self._repeatably(self.model.judge, self._here).argmax(1)
-        return labels
+        return self._outputs[0].argmax(1)
 
     def _leads(self, remedies: Remedies, pixels: Tensor, seed: int = 0) -> Tensor:
         """The nearest other class's lead over the model's own answer."""
@@ -258,15 +291,9 @@ class Diagnosis:
         found = [rejoined, replace(rejoined, straight_through=True)]
         if self._watched and (bridges := find_bridges(self._watched[0], self._watched[1:])):
             found.append(replace(found[-1], bridges=bridges))
-        if not rejoined.scores:  # the fault may lie behind the last layer
-            pair = self._here, self._moved()
-            first, second = map(self._by_class, pair)
-            layers = [place for place in first if place.function in LAYERS][-1:]
-            answers = torch.cat([self._repeatably(self.model.judge, pixels) for pixels in pair])
-            scores = find_scores(
-                {place: first[place] for place in layers}, second, answers.argmax(1)
-            )
-            found += [replace(found[-1], scores=scores)] if scores else []
+        # The fault may lie behind the last layer.
+        if not rejoined.scores and (scores := self._inner_scores(last_layer=True)):
+            found.append(replace(found[-1], scores=scores))
         return found
 
     def _simplest(self, remedies: Remedies) -> Remedies:

@@ -33,6 +33,7 @@ from brittle.engine.pool import RunOptions
 from brittle.engine.rows import Image, batch_of
 from brittle.engine.run import run
 from brittle.models.borrowed import Borrowed, in_evaluation_mode
+from brittle.models.copying import uncompiled
 
 REPEATS = 8  # passes that look for randomness; more would slow a training loop
 
@@ -138,21 +139,23 @@ def attack(
 def _remedied(model: Model[Any], clean: Tensor, attack: Attack, draws: int) -> Model[Any]:
     """Probe the model, and give its searches the remedies that they need."""
     diagnosis = Diagnosis(model, clean[: images_to_probe(model)])
-    diagnosis.check_randomness(REPEATS, draws)
-    if attack.access is Access.GRADIENTS:
-        diagnosis.check_scores_and_gradient()
-    elif attack.access is Access.SCORES:
-        diagnosis.check_scores()
+    with uncompiled():
+        diagnosis.check_randomness(REPEATS, draws)
+        if attack.access is Access.GRADIENTS:
+            diagnosis.check_scores_and_gradient()
+        elif attack.access is Access.SCORES:
+            diagnosis.check_scores()
     if diagnosis.remedies.draws and isinstance(attack, MinimizationAttack):
         raise BrittleError(
             "The model is random, so no distance is the least that fools it. Choose a method that "
             "searches within eps, such as 'strong' or 'pgd'."
         )
-    for check in diagnosis.checks:
-        if not (check.passed or check.remedy):
-            warnings.warn(
-                f"False in `success` doesn't mean robust here. {check.measured}", stacklevel=3
-            )
+    if diagnosis.failures and not diagnosis.is_constant:
+        raise BrittleError(
+            "This attack would fail on the model, and make it look robust. "
+            f"{diagnosis.failures[0].measured} Or choose a method that needs only the model's "
+            "answers, such as 'hopskipjump'."
+        )
     return model.with_remedies(diagnosis.remedies)
 
 
@@ -181,7 +184,9 @@ def _results(
     for image, by_radius in chain.from_iterable(run(model, plans, options)):
         found = next(iter(by_radius.values()), Result())  # there is none at the radius 0
         failures += found.failed
-        if not found.fooled:
+        if found.pixels is not None and found.pixels is found.best:  # the judge has seen it
+            results[image] = found
+        elif not found.fooled:
             best[image] = found.best
         elif isinstance(attack, MinimizationAttack) and (found.distance or 0) > eps:
             assert found.pixels is not None

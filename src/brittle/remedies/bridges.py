@@ -3,8 +3,9 @@
 This is BPDA (Athalye et al., 2018), with a fitted map in place of the identity.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -20,12 +21,15 @@ MOST_SAMPLES = 20_000
 # A gradient that misses this share of a step's real change is replaced, if a bridge misses less.
 # Inside a network even a right one misses much, since the changes there are large.
 WRONG_BEFORE, WRONG_INSIDE, LESS = 0.3, 0.8, 0.02
+CROP = 0.875  # the usual share of a side that is kept after a resize
 STRAY = 5  # one random direction measures that noise only to within such a factor
 
 
 class Bridge(NamedTuple):
     source: str  # a field of `Sources`
     weight: Tensor  # a kernel from the pixels, or else a slope for each channel
+    view: tuple[float, float] = (1, 1)  # the central share of the pixels' height and width it spans
+    unexplained: float = 0  # the share of the step's changes that it misses
 
     def across(self, given: Tensor, sources: Sources) -> Tensor:
         """The same values, with the gradient of the fitted map."""
@@ -38,7 +42,7 @@ class Bridge(NamedTuple):
         weight = self.weight.to(source.device)
         if self.source != "pixels":
             return (source * weight).reshape(like.shape)
-        sized = _sized(source, _as_image(like, source))
+        sized = _viewed(source, _as_image(like, source), self.view)
         return functional.conv2d(sized, weight, padding="same").reshape(like.shape)
 
 
@@ -72,16 +76,14 @@ def watch(module: Callable[[Tensor], Tensor], pixels: Tensor, classes: int) -> W
 
 def find_bridges(base: Watched, others: Sequence[Watched]) -> dict[Place, Bridge]:
     """Bridge each step between two layers whose gradient doesn't tell how its output changes."""
-    bridges = {}
     alike = [other for other in others if other.counts == base.counts]
+    bridges = {}
     for place in base.inputs if alike else ():
         missed = _missed_by_the_gradient(place, base, alike[0])
-        if missed > (WRONG_BEFORE if base.counts[place] == 1 else WRONG_INSIDE) and (
-            fits := _fits(place, base, alike)
-        ):
-            bridge, unexplained = min(fits, key=lambda fit: fit[1])
-            if unexplained < missed - LESS:
-                bridges[place] = bridge
+        if missed > (WRONG_BEFORE if base.counts[place] == 1 else WRONG_INSIDE):
+            best = min(_fits(place, base, alike), key=attrgetter("unexplained"), default=None)
+            if best and best.unexplained < missed - LESS:
+                bridges[place] = best
     return bridges
 
 
@@ -113,32 +115,32 @@ def _missed_by_the_gradient(place: Place, base: Watched, other: Watched) -> floa
 
 
 @torch.no_grad()
-def _fits(place: Place, base: Watched, others: Sequence[Watched]) -> list[tuple[Bridge, float]]:
-    """A bridge from each source that suits, and the share of the changes that it misses."""
+def _fits(place: Place, base: Watched, others: Sequence[Watched]) -> Iterator[Bridge]:
+    """A bridge from each source that suits."""
     given, sources = base.inputs[place]
     changes = torch.cat([other.inputs[place][0] - given for other in others]).float()
-    fits = []
     for name, source in sources._asdict().items():
         moved = [getattr(other.inputs[place][1], name) for other in others]
         if source is None or any(each is None for each in moved):
             continue
-        causes = torch.cat([each - source for each in moved]).float()
-        if name == "pixels" and (
-            changes.ndim == 4 or changes[0].numel() % causes[0, 0].numel() == 0
-        ):
-            bridge = Bridge(name, _kernel(causes, _as_image(changes, causes)))
-        elif name != "pixels" and causes.numel() == changes.numel():
-            bridge = Bridge(name, _slopes(causes, changes.reshape(causes.shape)))
-        else:
-            continue
-        left = (changes - bridge.mapped(causes, changes)).square().sum() / changes.square().sum()
-        fits.append((bridge, float(left)))
-    return fits
+        causes, bridges = torch.cat([each - source for each in moved]).float(), []
+        if name != "pixels":
+            if causes.numel() == changes.numel():
+                bridges = [Bridge(name, _slopes(causes, changes.reshape(causes.shape)))]
+        elif changes.ndim == 4 or changes[0].numel() % causes[0, 0].numel() == 0:
+            image = _as_image(changes, causes)
+            cropped = image.shape[2] / causes.shape[2], image.shape[3] / causes.shape[3]
+            # Resized, cropped or padded, resized and cropped, and mirrored.
+            for view in dict.fromkeys([(1, 1), cropped, (CROP, CROP), (1, -1)]):
+                bridges.append(Bridge(name, _kernel(_viewed(causes, image, view), image), view))
+        for bridge in bridges:
+            left = (changes - bridge.mapped(causes, changes)).square().sum()
+            yield bridge._replace(unexplained=float(left / changes.square().sum()))
 
 
-def _kernel(pixels: Tensor, changes: Tensor) -> Tensor:
+def _kernel(sized: Tensor, changes: Tensor) -> Tensor:
     """The convolution of least squares."""
-    sized, channels = _sized(pixels, changes), pixels.shape[1]
+    channels = sized.shape[1]
     samples = changes[:, 0].numel()
     side = SIDE if samples >= SAMPLES_A_WEIGHT * channels * SIDE**2 else 1
     stride = max(1, round((samples / MOST_SAMPLES) ** 0.5)) | 1  # odd, so that it meets no grid
@@ -162,7 +164,10 @@ def _as_image(values: Tensor, pixels: Tensor) -> Tensor:
     return values if values.ndim == 4 else values.reshape(len(values), -1, *pixels.shape[2:])
 
 
-def _sized(pixels: Tensor, like: Tensor) -> Tensor:
-    if pixels.shape[2:] == like.shape[2:]:
+def _viewed(pixels: Tensor, like: Tensor, view: tuple[float, float]) -> Tensor:
+    """That part of the pixels, at the size of `like`."""
+    if pixels.shape[2:] == like.shape[2:] and view == (1, 1):
         return pixels
-    return functional.interpolate(pixels, like.shape[2:], mode="bilinear")
+    matrix = pixels.new_tensor([[view[1], 0, 0], [0, view[0], 0]]).expand(len(pixels), 2, 3)
+    grid = functional.affine_grid(matrix, [*pixels.shape[:2], *like.shape[2:]], False)
+    return functional.grid_sample(pixels, grid, align_corners=False)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brittle.core.generators import generator_states
-from brittle.remedies.traced import LAYERS, Traced
+from brittle.remedies.traced import Traced
 
 # Passes, if the model is seen to draw. They miss one pass in twenty once in 30,000 runs.
 AFTER_A_DRAW = 200
@@ -21,23 +21,21 @@ def passes_until_a_change(
     A model with a generator of its own can't be seen to draw, so it gets `repeats` passes anyway.
     """
 
-    def outputs(batch: Tensor, traced: bool) -> list[Tensor]:
-        if not traced:
-            return [module(batch)]
-        # A one-hot answer hides most of the changes, which its last layer shows.
+    def outputs(batch: Tensor) -> list[Tensor]:
+        # A one-hot answer hides most of the changes, which the scores before it show.
         with Traced(batch, classes) as trace:
             answer = module(batch)
-        return [answer, *(its for at, its in trace.by_class.items() if at.function in LAYERS)]
+        return [answer, *trace.by_class.values()]
 
-    before, first = generator_states(pixels.device), module(pixels[:1])
-    is_coarse = bool((first == first.round()).all())
+    before = generator_states(pixels.device)
+    module(pixels[:1])
     if generator_states(pixels.device) != before:
         repeats = AFTER_A_DRAW
     made = 0
     for batch, count in ((pixels, 2), (pixels[:1], repeats - 2)):
-        expected, made = outputs(batch, is_coarse), made + 1
+        expected, made = outputs(batch), made + 1
         for _ in range(count - 1):
-            found, made = outputs(batch, is_coarse), made + 1
+            found, made = outputs(batch), made + 1
             if len(found) != len(expected) or any(map(differ, expected, found)):
                 return made, True
     return made, False

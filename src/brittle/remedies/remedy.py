@@ -9,7 +9,7 @@ from torch import Tensor
 from brittle.core.tiles import Tiles
 from brittle.remedies.bridges import Bridge
 from brittle.remedies.scores import scores_from
-from brittle.remedies.traced import BeforeLayer, Place, Sources, Traced
+from brittle.remedies.traced import Place, Sources, Traced
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -76,35 +76,41 @@ class Remedies:
         needs_gradient = pixels.requires_grad and torch.is_grad_enabled()
         if not (self.scores or at_cut or (needs_gradient and self.changes_the_pass)):
             return module(pixels)
+        bridges = self.bridges if needs_gradient else {}
+        unmet = {*bridges, *([self.cut] if at_cut else [])}
 
         def before_layer(place: Place, given: Tensor, sources: Sources) -> Tensor:
+            unmet.discard(place)
             if at_cut and place == self.cut:
                 return at_cut(given)
-            bridge = self.bridges.get(place) if needs_gradient else None
-            return bridge.across(given, sources) if bridge else given
+            return bridges[place].across(given, sources) if place in bridges else given
 
-        changed: BeforeLayer | None = before_layer if self.bridges or at_cut else None
-        traced = Traced(
-            pixels, classes, self.rejoin and needs_gradient, self.straight_through, changed
-        )
-        with traced:
+        rejoin, changed = self.rejoin and needs_gradient, before_layer if unmet else None
+        with Traced(pixels, classes, rejoin, self.straight_through, changed) as traced:
             outputs = module(pixels.clone())
         found = [traced.by_class[place] for place in self.scores if place in traced.by_class]
+        if (unmet or len(found) < len(self.scores)) and len(pixels) > 1:
+            # The model splits its batch, so only a lone image reaches its layers whole.
+            return torch.cat(
+                [self.forward(module, one, classes, at_cut) for one in pixels.split(1)]
+            )
         return scores_from(found, outputs) if found else outputs
 
+    @torch.no_grad()
     def behind_cut(self, module: Forward, pixels: Tensor, classes: int) -> Tensor:
         """What the first layer is given. The rest of the model doesn't run."""
 
         def stop(given: Tensor) -> Tensor:
             raise _Reached(given)
 
+        given = pixels  # if a pass skips that layer
         try:
-            with torch.no_grad():
-                self.forward(module, pixels, classes, stop)
+            self.forward(module, pixels, classes, stop)
         except _Reached as reached:
-            given: Tensor = reached.args[0]
-            return given.reshape(len(pixels), -1, *pixels.shape[2:])
-        raise AssertionError("The probe found this layer in every pass.")
+            given = reached.args[0]
+        if len(given) < len(pixels):
+            return torch.cat([self.behind_cut(module, one, classes) for one in pixels.split(1)])
+        return given.reshape(len(pixels), -1, *pixels.shape[2:])
 
 
 class _Reached(BaseException):

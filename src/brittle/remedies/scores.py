@@ -1,34 +1,43 @@
 """Finds the scores inside a model whose output has none, such as a one-hot answer or a vote."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from brittle.core.tensors import TINY
-from brittle.remedies.traced import LAYERS, Place
+from brittle.remedies.traced import LAYERS, Place, Sources, Traced
 
 SATURATED = 1e-18  # a runner-up's probability; on a surer image it would round to zero
 AGREEMENT = 0.75  # with the model's answers; a tie among voters may go either way
 SOFTNESS = 0.2  # as a share of the members' usual lead
 
 
-def margins(outputs: Tensor) -> Tensor:
-    """How far each row's top class is ahead of the next."""
-    top = _two_or_more(outputs).topk(2).values
-    return top[:, 0] - top[:, 1]
-
-
 def responding(first: Tensor, second: Tensor) -> Tensor:
-    """Which rows' scores differ between two sets of pixels, other than by naming another class."""
-    runners_up = [_two_or_more(each).topk(2).values[:, 1] for each in (first, second)]
-    moved = (runners_up[0] != runners_up[1]) | (margins(first) != margins(second))
-    is_share = (first >= 0).all(1) & (first <= 1).all(1)
+    """Which rows score the other classes too, and differently on two sets of pixels."""
+    first, second = _two_or_more(first), _two_or_more(second)
+    tops = [each.topk(2).values for each in (first, second)]
+    runner_up = tops[0][:, 1]
     is_count = (first == first.round()).all(1) & (second == second.round()).all(1)
-    return (
-        moved & ~is_count & ~(is_share & (runners_up[0].abs() < SATURATED) & (first.shape[1] > 1))
-    )
+    is_saturated = ((first >= 0) & (first <= 1)).all(1) & (runner_up.abs() < SATURATED)
+    if first.shape[1] == 2:  # a single logit stands beside a zero
+        is_saturated &= (first[:, 0] != 0) | (first[:, 1] == 1)
+    are_tied = (runner_up == first.amin(1)) & (first.shape[1] > 2)
+    return (tops[0] != tops[1]).any(1) & ~(is_count | is_saturated | are_tied)
+
+
+def by_class(
+    module: Callable[[Tensor], Tensor], pixels: Tensor, classes: int
+) -> dict[Place, Tensor]:
+    """Every result of a pass that has a value for each class, with a graph among them."""
+
+    def with_gradient(_: Place, given: Tensor, __: Sources) -> Tensor:
+        return given if given.requires_grad else given.clone().requires_grad_()
+
+    with torch.enable_grad(), Traced(pixels, classes, True, before_layer=with_gradient) as traced:
+        module(pixels.clone())
+    return dict(traced.by_class)
 
 
 def find_scores(

@@ -44,9 +44,7 @@ BeforeLayer = Callable[[Place, Tensor, Sources], Tensor]
 class Traced(TorchFunctionMode):
     pixels: Tensor
     classes: int
-    rejoin: bool = (
-        False  # ignore `detach`, `no_grad`, inference mode and a backward pass of its own
-    )
+    rejoin: bool = False  # ignore `detach`, `no_grad`, inference mode and custom backward passes
     straight_through: bool = False  # give rounding the gradient of the identity
     before_layer: BeforeLayer | None = None
     after_layer: Callable[[Tensor], Tensor] | None = None

@@ -101,8 +101,16 @@ def attack_counts(analysis: Analysis, curve: Curve) -> Table:
     def cell(model: str, attack: str, radius: float) -> Cell:
         if (key := (model, attack, radius)) not in broken:
             return BLANK
+        # A stage that only some models get, as a remedy, is known by its examples alone.
+        named = any(attack in other.description.attacks for other in analysis.all_attacks)
         ran = any(
-            other.covers(radius) and attack in other.description.attacks and model in other.models
+            other.covers(radius)
+            and model in other.models
+            and (
+                attack in other.description.attacks
+                if named
+                else attack in other.models[model].breaks
+            )
             for other in analysis.all_attacks
             if other.description.norm == curve.description.norm
         )

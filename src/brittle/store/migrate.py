@@ -209,7 +209,9 @@ def _model(old: Values) -> Values:
             check = {"name": name, "question": QUESTIONS[name], "measured": measured}
             is_sigmoid = "single output" in measured  # whose class never changed
             check["of_gradient"] = name not in ("randomised", "batch_dependent") and not is_sigmoid
-            model["checks"].append(check | {"passed": name == "saturated"})
+            # Attacks took the logarithm of a softmax, and the records show if that failed.
+            is_harmless = name in ("saturated", "softmax") and not is_sigmoid
+            model["checks"].append(check | {"passed": is_harmless})
         else:
             model["notes"].append(note)
     if draws := old.get("draws"):

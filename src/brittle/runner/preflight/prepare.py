@@ -165,7 +165,7 @@ def _try_model(
     if settings.restrict_classes:
         loaded, labels = restricted(loaded, labels, cache), labels.restricted()
     fingerprint, before = cache.fingerprints[name], context.store.manifest()
-    diagnosis = retry_until_it_fits(lambda: diagnose(loaded, context), loaded)
+    diagnosis = retry_until_it_fits(partial(diagnose, loaded, context, loaded.batch_size), loaded)
     size = settings.batch_size and loaded.batch_size  # which a lack of memory may have lowered
     loaded = set_up(loaded.module, reader.space.shape, device, size, diagnosis.remedies)
     info = retry_until_it_fits(

@@ -13,9 +13,12 @@ from brittle.studies.task import LoadedModel, pixels_of
 SURROGATE_IMAGES = 20
 
 
-def diagnose(loaded: LoadedModel, context: RunContext) -> Diagnosis:
+def diagnose(loaded: LoadedModel, context: RunContext, first_batch_size: int) -> Diagnosis:
+    """Fewer images are probed only if a lack of memory has lowered the batch size since."""
+    count = images_to_probe(loaded)
+    count = count if loaded.batch_size == first_batch_size else min(count, loaded.batch_size)
     checkpoint, surrogate = loaded.module.checkpoint, loaded.module.surrogate
-    images = pixels_of(context.reader, context.items[: images_to_probe(loaded)], loaded)
+    images = pixels_of(context.reader, context.items[:count], loaded)
     diagnosis = Diagnosis(loaded, images)
     diagnosis.check_randomness(repeats_to_probe(loaded), checkpoint.draws)
     if surrogate is not None:
