@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from brittle.attacks.losses import negative_margin
+from brittle.core.access import Access
 from brittle.core.generators import fixed_randomness
 from brittle.core.tensors import dot
 from brittle.engine.device import PHOTOGRAPH
 from brittle.engine.gradients import differentiate
 from brittle.engine.model import Model
-from brittle.models.copying import unless_it_fails
+from brittle.models.copying import uncompiled, unless_it_fails
 from brittle.remedies.bridges import Watched, find_bridges, watch
 from brittle.remedies.randomness import passes_until_a_change
 from brittle.remedies.remedy import Remedies
@@ -61,6 +62,15 @@ class Diagnosis:
     images: Tensor
     remedies: Remedies = field(default_factory=Remedies)
     checks: list[Check] = field(default_factory=list)
+
+    def run(self, access: Access, repeats: int, draws: int = 0) -> None:
+        """Make the checks that bear on attacks with this access."""
+        with uncompiled():
+            self.check_randomness(repeats, draws)
+            if access is Access.GRADIENTS:
+                self.check_scores_and_gradient()
+            elif access is Access.SCORES:
+                self.check_scores()
 
     def check_randomness(self, repeats: int, draws: int = 0) -> None:
         """`draws` is the user's own number, if there is one."""

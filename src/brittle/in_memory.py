@@ -17,7 +17,6 @@ from brittle.attacks.pgd import PGD
 from brittle.attacks.quick_pgd import QuickPGD
 from brittle.attacks.search import Problem, Result, Search
 from brittle.attacks.targets import BY_LOGITS, RANDOM, random_target, targets_by_logits
-from brittle.core.access import Access
 from brittle.core.errors import BrittleError, did_you_mean
 from brittle.core.generators import fixed_randomness
 from brittle.core.radii import parse_radii
@@ -33,7 +32,6 @@ from brittle.engine.pool import RunOptions
 from brittle.engine.rows import Image, batch_of
 from brittle.engine.run import run
 from brittle.models.borrowed import Borrowed, in_evaluation_mode
-from brittle.models.copying import uncompiled
 
 REPEATS = 8  # passes that look for randomness; more would slow a training loop
 
@@ -139,12 +137,7 @@ def attack(
 def _remedied(model: Model[Any], clean: Tensor, attack: Attack, draws: int) -> Model[Any]:
     """Probe the model, and give its searches the remedies that they need."""
     diagnosis = Diagnosis(model, clean[: images_to_probe(model)])
-    with uncompiled():
-        diagnosis.check_randomness(REPEATS, draws)
-        if attack.access is Access.GRADIENTS:
-            diagnosis.check_scores_and_gradient()
-        elif attack.access is Access.SCORES:
-            diagnosis.check_scores()
+    diagnosis.run(attack.access, REPEATS, draws)
     if diagnosis.remedies.draws and isinstance(attack, MinimizationAttack):
         raise BrittleError(
             "The model is random, so no distance is the least that fools it. Choose a method that "

@@ -79,7 +79,12 @@ class Trust:
     def _findings(self, model: str) -> Iterator[Finding]:
         every, attacked = self._figures(model, self._described), self._gradient_figures(model)
         checks = self._manifest.models[model].checks
-        before = [Finding(model, c, attacked if c.of_gradient else every) for c in checks]
+        by_scores = [key for key, each in self._described.items() if _follows_scores(each)]
+        resting = {"scores": attacked | self._figures(model, by_scores)}
+        before = [
+            Finding(model, c, resting.get(c.name, attacked if c.of_gradient else every))
+            for c in checks
+        ]
         yield from before
         yield self._nan(model)
         yield from (flat := list(self._zero_gradient(model)))
@@ -172,7 +177,7 @@ class Trust:
         is_planned = entry.remedies or any(c.remedy and c.of_gradient for c in entry.checks)
         for curve in (curve for curve in attacks if curve.description.gradient_free):
             if entry.draws and not curve.description.is_gradient_free:
-                continue  # on a random model, a cascade has no random search
+                continue  # a random model's examples are chosen among all the stages, with no race
             races = (_race(model, curve, attacks, radius) for radius in curve.description.radii)
             if race := max(filter(None, races), default=None):
                 at = format_radius(race.radius, curve.description.norm)
@@ -246,6 +251,12 @@ def _follows_gradients(description: Description) -> bool:
     if _has_sources(description):
         return False
     return description.kind == "spectrum" or not description.is_gradient_free
+
+
+def _follows_scores(description: Description) -> bool:
+    """Whether it is random search or the like. A grid, or a walk on the boundary, needs none."""
+    is_searched = description.kind == "radius" and description.norm != "spatial"
+    return is_searched and description.is_gradient_free
 
 
 def _has_fallen(scores: Scores) -> bool:

@@ -280,7 +280,7 @@ def stages_of(attack: Attack, name: str, random_model: bool = False) -> Stages:
     """A cascade's stages, or else the attack itself under this name."""
     if isinstance(attack, Cascade):
         return attack.stages_for_a_random_model() if random_model else attack.stages()
-    return {name: cast(IterativeAttack[Any], attack)}
+    return {name: cast("IterativeAttack[Any]", attack)}
 
 
 class OneStep(FixedEpsilonAttack[S]):

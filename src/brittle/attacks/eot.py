@@ -1,10 +1,12 @@
-"""`strong` on a random model: expectation over transformation (Athalye et al., 2018), in two waves.
+"""`strong` on a random model: expectation over transformation (Athalye et al., 2018).
 
 Short searches with one draw a step find the class that is easiest to reach. A longer one goes on
-from the best of them, and lowers a smooth count of the right draws.
+from the best of them, and lowers a smooth count of the right draws. Random search follows, for as
+long as what it finds on one draw holds on the others.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +24,8 @@ TARGETS, SHORT_STEPS, LONG_STEPS = 4, 16, 32
 MOMENTUM, FIRST_STEP, LAST_STEP = 0.75, 0.5, 0.05
 SHARPNESS = 4  # of the count, for a margin as large as the spread of the logits
 STAGE = "eot-pgd"
+QUERIES = (20, 80, 320, 1280, 5000)
+PROGRESS = 0.02  # of the margin: a search that gains less is not repeated for long
 
 
 @dataclass
@@ -65,7 +69,10 @@ def _smooth_error(logits: Tensor, labels: Tensor) -> Tensor:
     return (SHARPNESS * negative_margin(logits, labels) / spread).atan()
 
 
-def two_waves(norm: str, target: str, effort: float, eps: float) -> Plan[Result]:
+def over_draws(
+    norm: str, target: str, effort: float, eps: float, at_random: Callable[[int, Tensor], Search]
+) -> Plan[Result]:
+    """`at_random` makes a random search of so many queries, from a point."""
     short, long = (max(2, math.ceil(n * math.sqrt(effort))) for n in (SHORT_STEPS, LONG_STEPS))
     (ranking,) = yield [
         Search(Ranking(target=target), eps, "rank", stop_early=False, judge_last=False)
@@ -81,6 +88,17 @@ def two_waves(norm: str, target: str, effort: float, eps: float) -> Plan[Result]
         tried += yield [
             Search(error, eps, "count", stop_early=False, start=best.pixels, steps=long)
         ]
+    for attempt, queries in enumerate(QUERIES):
+        best = strongest(tried)
+        if best.pixels is None or best.margin <= 0:
+            break
+        tried += yield [
+            at_random(queries, best.pixels)._replace(
+                eps=eps, attempt=attempt, stop_early=False, judge_last=True, draws=1
+            )
+        ]
+        if not tried[-1].margin < (1 - PROGRESS) * best.margin:
+            break
     result = with_totals(strongest(tried), [ranking, *tried])
     result.attack = STAGE
     return result

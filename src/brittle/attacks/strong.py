@@ -16,7 +16,7 @@ from torch import Tensor
 
 from brittle.attacks.adaptive import AdaptiveCascade, History, Waves
 from brittle.attacks.base import IterativeAttack, Targetable
-from brittle.attacks.eot import two_waves
+from brittle.attacks.eot import PROGRESS, over_draws
 from brittle.attacks.linearisation import ROUNDING, Linearisation
 from brittle.attacks.margin_pgd import MarginPGD, MarginState
 from brittle.attacks.search import Plan, Problem, Result, Search
@@ -52,7 +52,6 @@ LATER = (
 )
 LAST_QUERIES = 5000  # the last round is Square alone, as AutoAttack runs it
 TARGETED_STEPS, SPARSE_STEPS = 3, 2  # times as many in each search
-PROGRESS = 0.02  # of the margin: a search that gains less is not repeated for long
 GRADIENT_ERROR = 0.4  # against finite differences; past it, the gradient is not to be trusted
 
 
@@ -118,7 +117,7 @@ class Strong(AdaptiveCascade, Targetable):
 
     def on_a_random_model(self, problem: Problem, eps: float) -> Plan[Result]:
         """Searches of a fixed length, since a noisy margin can't say when to stop."""
-        return two_waves(self.norm, self.target, self.effort, eps)
+        return over_draws(self.norm, self.target, self.effort, eps, self._random_search)
 
     def next_round(self, history: History, problem: Problem) -> Waves[None]:
         done = len(history.efforts)

@@ -11,6 +11,7 @@ from brittle.models.exported import Exported, is_exported
 from brittle.models.guarded import Guarded
 from brittle.models.lent import Lent, all_borrowed
 from brittle.models.outputs import describe, logits_in, without_unit_sides
+from brittle.models.parts import only_wraps
 from brittle.models.settling import settle
 
 
@@ -22,7 +23,7 @@ class Borrowed(Guarded):
     def __init__(self, model: Callable[[Tensor], Any], images: Tensor) -> None:
         super().__init__()
         # Each pass of this wrapper waits for the other processes, which may have stopped early.
-        if isinstance(model, nn.parallel.DistributedDataParallel):
+        if isinstance(model, nn.parallel.DistributedDataParallel) and only_wraps(model):
             model = model.module
         if isinstance(model, nn.Module) and is_exported(model):
             model = Exported(model)

@@ -70,6 +70,17 @@ def unlisted(model: nn.Module) -> list[nn.Module]:
     return [*found, nn.ParameterList(loose)] if loose else found
 
 
+def only_wraps(module: nn.Module) -> bool:
+    """Whether it is DataParallel or torch.compile's wrapper, with no hook or `forward` added."""
+    kind = type(module)
+    if module._forward_hooks or module._forward_pre_hooks:
+        return False
+    if hasattr(module, "_orig_mod"):
+        return kind.__module__.startswith("torch.") and hasattr(module.forward, "__wrapped__")
+    parallel = nn.DataParallel.forward, nn.parallel.DistributedDataParallel.forward
+    return kind.forward in parallel and "forward" not in vars(module)
+
+
 @contextmanager
 def on_each_call(act: Callable[[nn.Module], object]) -> Iterator[None]:
     """Act on each module just before this thread calls it, however it is reached."""

@@ -219,7 +219,10 @@ def _copy(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
     copy = value.detach().clone()
-    return nn.Parameter(copy, requires_grad=False) if isinstance(value, nn.Parameter) else copy
+    if isinstance(value, nn.Parameter):
+        copy = nn.Parameter(copy, requires_grad=False)
+    vars(copy).update(vars(value))  # such as a pruning mask that hangs on a weight
+    return copy
 
 
 def _equal(first: Any, second: Any) -> bool:

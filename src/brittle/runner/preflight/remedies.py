@@ -20,12 +20,14 @@ def diagnose(loaded: LoadedModel, context: RunContext, first_batch_size: int) ->
     checkpoint, surrogate = loaded.module.checkpoint, loaded.module.surrogate
     images = pixels_of(context.reader, context.items[:count], loaded)
     diagnosis = Diagnosis(loaded, images)
-    diagnosis.check_randomness(repeats_to_probe(loaded), checkpoint.draws)
     if surrogate is not None:
         _check_classes(surrogate, loaded)
         diagnosis.check_surrogate(*_agreement(surrogate, loaded, context))
-    if surrogate is not None or checkpoint.access is Access.GRADIENTS:
-        diagnosis.check_scores_and_gradient()
+    access = checkpoint.access if surrogate is None else Access.GRADIENTS
+    diagnosis.run(access, repeats_to_probe(loaded), checkpoint.draws)
+    if access is Access.SCORES and diagnosis.failures:
+        checkpoint.access = Access.LABELS
+        diagnosis.failures[0].remedy = "It counts as a model that gives only its answer."
     return diagnosis
 
 
