@@ -63,7 +63,7 @@ def test_every_study_and_the_worst_case_give_the_expected_accuracy():
     assert "EOT" in results.methods
 
 
-def test_the_choice_among_many_examples_is_not_the_luckiest():
+def test_the_choice_among_many_examples_is_not_the_luckiest(no_remedies):
     """The answer is a coin toss that any change to the pixels tosses again."""
     coin = Wrapped(
         nn.Identity(),

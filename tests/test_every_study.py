@@ -75,9 +75,9 @@ def uninterrupted(study):
 
 
 @functools.cache
-def checking():
-    """The passes with which any command checks one model, besides its work."""
-    return uninterrupted("clean")[1] // 2 - len(DATA[0])
+def checking(images=7):
+    """The passes with which a command on so many images checks one model, besides its work."""
+    return counted("clean", "a", limit=images)[1] - images
 
 
 @each_kind_of(STUDIES)
@@ -101,7 +101,7 @@ def test_a_run_grows_by_a_model_and_by_images_with_only_the_new_work(study):
     second = counted(study, "ab", limit=4, out="run")[1]
     grown, third = counted(study, "ab", out="run", run=run_unreported)
     pd.testing.assert_frame_equal(grown, expected, check_exact=True)
-    assert first + second + third == passes + 3 * checking()
+    assert first + second + third == passes + 3 * checking(4)
 
 
 @each_kind_of(STUDIES)

@@ -104,7 +104,36 @@ class Forgetful(Holder):
         return vars(self) | {"sign": -1}
 
 
+def with_marked_weight(net):
+    """deepcopy drops a parameter's attributes."""
+    model = Holder(lambda self, x: self.net(x) * getattr(self.net[0].weight, "gain", -1), net=net)
+    net[0].weight.gain = 1
+    return model
+
+
+def negated(net):
+    return Holder(lambda self, x: -self.net(x), net=net)
+
+
+def with_hook_on(wrap):
+    def build(net):
+        model = wrap(negated(net))
+        model.register_forward_hook(lambda _, __, output: -output)
+        return model
+
+    return build
+
+
+class Negating(nn.DataParallel):
+    def forward(self, images):
+        return -super().forward(images)
+
+
 KINDS = {
+    "an attribute of a weight": with_marked_weight,
+    "a hook on DataParallel": with_hook_on(nn.DataParallel),
+    "a hook on a compiled module": with_hook_on(lambda net: torch.compile(net, backend="eager")),
+    "a subclass of DataParallel": lambda net: Negating(negated(net)),
     "a lambda": with_lambda,
     "a replaced forward": with_replaced_forward,
     "a hook": with_hook,

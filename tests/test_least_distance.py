@@ -146,7 +146,7 @@ def test_an_example_that_only_fools_the_search_copy_is_searched_again(monkeypatc
     assert set(results.records.query("study == 'fmn'").queries) == {200}
 
 
-def test_deepfool_takes_one_forward_pass_a_step():
+def test_deepfool_takes_one_forward_pass_a_step(no_remedies):
     passes = []
 
     def forward(inner, images):

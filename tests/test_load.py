@@ -33,7 +33,7 @@ def test_a_loaded_run_needs_no_model_or_data_and_nothing_is_written(colours, com
     assert snapshot() == before
 
 
-def test_a_loaded_run_has_the_results_and_warnings_that_compare_gave():
+def test_a_loaded_run_has_the_results_and_warnings_that_compare_gave(no_remedies):
     models = {"a": MODEL, "masked": Wrapped(MODEL, lambda net, x: net(x.detach()))}
     with pytest.warns(UserWarning, match="gradient") as first:
         made = run(models, DATA, out="run")

@@ -267,17 +267,20 @@ def test_the_same_command_goes_on_after_a_kill_among_the_moves(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("study", "attack", "folder"),
+    ("study", "attack", "folder", "revision"),
     [
-        ("strong", "strong.Strong", "searches/strong-linf"),
-        ("transfer", "ifgsm.IFGSM", "perturbations/transfer"),
+        ("strong", "strong.Strong", "searches/strong-linf", 2),
+        ("transfer", "ifgsm.IFGSM", "perturbations/transfer", 1),
     ],
 )
-def test_histories_and_perturbations_go_with_their_study(study, attack, folder, monkeypatch):
+def test_histories_and_perturbations_go_with_their_study(
+    study, attack, folder, revision, monkeypatch
+):
     before = snapshot(f"second/{folder}")
     monkeypatch.setattr(f"brittle.attacks.{attack}.revision", 99)
     results, fresh = (released.default(out, limit=12).records for out in ("second", "fresh"))
-    assert before and snapshot(f"second/superseded/{study}-linf-revision-1/{folder}") == before
+    aside = f"second/superseded/{study}-linf-revision-{revision}/{folder}"
+    assert before and snapshot(aside) == before
     assert values(results, [study]).equals(values(fresh, [study]))
 
 

@@ -141,10 +141,12 @@ def test_outputs_that_cannot_be_told_apart_are_refused():
 
 
 @pytest.mark.parametrize("cut", [torch.no_grad(), lambda part: lambda x: part(x).detach()])
-def test_a_backbone_that_cuts_the_gradient_is_named(cut):
+def test_a_backbone_that_cuts_the_gradient_has_the_figures_of_one_that_does_not(cut):
     model = Wrapped(NET, lambda net, images: net[-2:](cut(net[:-2].forward)(images)))
-    assert any("no_grad" in note for note in run(model, DATA, "clean").notes)
-    assert not any("no_grad" in note for note in run(NET, DATA, "clean").notes)
+    cut_off, whole = (run(each, DATA, "fgsm", eps=0.01) for each in (model, NET))
+    assert cut_off.records.correct.equals(whole.records.correct)
+    assert not whole.records.correct.all()
+    assert "detaches" in cut_off.methods and "detaches" not in whole.methods
 
 
 @pytest.mark.parametrize(

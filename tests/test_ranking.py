@@ -16,7 +16,7 @@ SHARED = {"transfer": {}, "universal": {"universal.batches": 3}}
 
 
 @pytest.mark.parametrize("study", SHARED)
-def test_two_models_are_not_ranked_on_each_others_examples(study):
+def test_two_models_are_not_ranked_on_each_others_examples(study, no_remedies):
     results = run({"m": MODEL, "twin": TWIN}, DATA, study, settings=SHARED[study])
     tests = results.comparisons.query("study == @study")
     assert set(tests.metric) == {"accuracy"}
@@ -27,7 +27,7 @@ def test_two_models_are_not_ranked_on_each_others_examples(study):
 
 
 @pytest.mark.parametrize("study", SHARED)
-def test_a_pair_is_tested_on_the_sources_that_are_neither_of_them(study):
+def test_a_pair_is_tested_on_the_sources_that_are_neither_of_them(study, no_remedies):
     models = {"m": MODEL, "twin": TWIN, "other": convnet(2)}
     results = run(models, DATA[0], study, settings=SHARED[study])
     right = results.records.query("study == @study").groupby(["model", "source"]).correct.mean()
@@ -88,7 +88,7 @@ def test_each_headline_names_its_norm_if_the_run_has_two():
     assert headlines(run(models, DATA, "fgsm")) == ["Cannot tell which model breaks first"]
 
 
-def test_a_model_called_cannot_tell_wins_only_what_it_has_won():
+def test_a_model_called_cannot_tell_wins_only_what_it_has_won(no_remedies):
     tied = run({"cannot tell": MODEL, "b": MODEL}, DATA, "fgsm")
     assert headlines(tied) == ["Cannot tell which model breaks first"]
     assert set(tied.comparisons.better) == {""}
@@ -98,7 +98,7 @@ def test_a_model_called_cannot_tell_wins_only_what_it_has_won():
     assert "cannot tell is ahead of b" in repr(ahead)
 
 
-def test_clean_errors_alone_give_no_accuracy_and_no_winner(command):
+def test_clean_errors_alone_give_no_accuracy_and_no_winner(command, no_remedies):
     def too_far(model, images, labels, eps):
         return images + 2 * eps if model(images).abs().max() < 100 else images
 
@@ -123,7 +123,7 @@ def test_clean_errors_alone_give_no_accuracy_and_no_winner(command):
     assert both.verdict.startswith("Cannot tell")
 
 
-def test_a_search_that_always_meets_nan_gives_no_distance():
+def test_a_search_that_always_meets_nan_gives_no_distance(no_remedies):
     images, labels = DATA
     broken = Wrapped(MODEL, lambda net, x: net(x) + (0 * x.sum((1, 2, 3))[:, None]).sqrt())
     results = run(broken, (images, torch.cat([1 - labels[:12], labels[12:]])), "deepfool")

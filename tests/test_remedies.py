@@ -16,6 +16,7 @@ from torch.nn import functional
 from toys import Wrapped, by_image, convnet, exact_distances, labelled, linear, run, seeded, value
 
 import brittle
+from brittle.core.access import Access
 from brittle.core.tiles import Tiles
 from brittle.diagnosis import Diagnosis
 from brittle.engine.model import Model
@@ -102,8 +103,7 @@ DISGUISES = {
 
 def diagnosed(model, images):
     diagnosis = Diagnosis(Model(model, images[:2], 64), images[:8])
-    diagnosis.check_randomness(100)
-    diagnosis.check_scores_and_gradient()
+    diagnosis.run(Access.GRADIENTS, 100)
     return diagnosis
 
 
@@ -295,6 +295,45 @@ def test_a_noisy_model_gets_its_expected_accuracy_by_default():
     for study in ("strong", "worst_case"):  # the error of 40 × 16 draws is 0.016
         assert value(results, study, "accuracy") == [pytest.approx(expected, abs=0.045)]
     assert "EOT" in results.methods
+
+
+def rippled(net, x):
+    """Its gradient is exact, and mostly that of ripples that are too low to matter."""
+    return net(x + 0.002 * torch.sin(3000 * x))
+
+
+@pytest.mark.parametrize("noise", [0, 1e-4])
+def test_an_exact_gradient_that_misleads_is_replaced(noise):
+    net, eps = linear(2), 0.02
+    model = Wrapped(net, lambda inner, x: rippled(inner, x + noise * torch.randn_like(x)))
+    images, labels = labelled(net, 24)
+    assert "bridge" in diagnosed(model, images).remedies.in_words()
+    breakable = exact_distances(net, images, labels, "linf") < eps - 0.002
+    assert breakable.all() and brittle.attack(model, images, labels, eps).success.all()
+
+
+def test_random_search_goes_on_where_it_gains_on_a_random_model(no_remedies):
+    net, eps = linear(2), 0.02
+    noisy = Wrapped(net, lambda inner, x: inner(x.detach()) + 0.002 * torch.randn(len(x), 2))
+    images, labels = labelled(net, 6)
+    assert (exact_distances(net, images, labels, "linf") < eps / 2).all()
+    assert not brittle.attack(noisy, images, labels, eps, method="pgd").success.any()
+    assert brittle.attack(noisy, images, labels, eps).success.all()
+
+
+def test_random_search_gives_no_figure_for_an_output_with_no_scores():
+    weight, bias = (each.detach().numpy() for each in LINEAR[1].parameters())
+
+    def answers(images):
+        flat = images.detach().flatten(1).numpy()
+        return torch.eye(10)[(flat @ weight.T + bias).argmax(1)]
+
+    with pytest.raises(brittle.BrittleError, match="needs scores, and m gives only labels"):
+        run({"m": answers}, DATA, "square")
+    module, how = Wrapped(nn.Identity(), lambda _, x: answers(x)), {"square.queries": 5}
+    with pytest.warns(UserWarning, match="withheld"):
+        results = run(module, DATA, "square", settings=how)
+    assert np.isnan(value(results, "square", "accuracy")).all()
 
 
 def test_every_gradient_study_gets_the_remedy_and_it_is_recorded():

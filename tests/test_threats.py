@@ -85,13 +85,13 @@ def test_least_distances_are_near_a_linear_models(study, norm):
 
 
 @pytest.mark.parametrize("norm", ["l1", "l0"])
-def test_random_search_breaks_a_model_with_no_gradient(norm, few_rounds, monkeypatch):
+def test_random_search_breaks_a_model_with_no_gradient(norm, few_rounds, no_remedies, monkeypatch):
     monkeypatch.setattr("brittle.attacks.strong.LAST_QUERIES", 500)
     masked = Wrapped(MODEL, lambda net, x: net(x.detach()))
-    with pytest.warns(UserWarning, match="surrogate"):
-        results = run(masked, (IMAGES[:8], LABELS[:8]), "strong", norm=norm, eps=6)
+    results = run(masked, (IMAGES[:8], LABELS[:8]), "strong", norm=norm, eps=6)
     assert (exact(norm)[:8] < 5).all()
-    assert set(results.records.query("study == 'strong'").attack) <= {"random-search", "margin-pgd"}
+    attacks = set(results.records.query("study == 'strong'").attack)
+    assert "random-search" in attacks and attacks <= {"random-search", "margin-pgd"}
     assert value(results, "strong", "accuracy") == [0]
 
 

@@ -48,7 +48,7 @@ def test_every_cell_is_what_torchattacks_examples_give(protocol):
     assert not (MODELS["b"](IMAGES).argmax(1) == LABELS).all()  # so error and fooled differ
 
 
-def test_every_step_runs_on_every_image_and_only_once():
+def test_every_step_runs_on_every_image_and_only_once(no_remedies):
     passes = []
     models = {name: counting(model, passes) for name, model in MODELS.items()}
     run({"b": models["b"]}, (IMAGES, LABELS), "transfer", out="run")

@@ -20,7 +20,7 @@ from brittle.engine.device import PHOTOGRAPH
 from brittle.engine.gradients import differentiate
 from brittle.engine.model import Model
 from brittle.models.copying import uncompiled, unless_it_fails
-from brittle.remedies.bridges import Watched, find_bridges, watch
+from brittle.remedies.bridges import Watched, find_bridges, first_step_misleads, watch
 from brittle.remedies.randomness import passes_until_a_change
 from brittle.remedies.remedy import Remedies
 from brittle.remedies.scores import by_class, find_scores, responding
@@ -145,15 +145,37 @@ class Diagnosis:
         )
 
     def _check_gradient(self) -> None:
-        question, own = "Does its gradient match finite differences?", self.remedies
-        error = self._gradient_error(own)
+        question = "Does its gradient match finite differences?"
+        error = self._gradient_error(self.remedies)
         measured = f"Its gradient is {error:.1%} off finite differences, "
         measured += f"and {GRADIENT_ERROR:.0%} is allowed."
         measured = measured if math.isfinite(error) else "No gradient reaches its input."
         self._note("masked_gradient", question, measured, error <= GRADIENT_ERROR)
-        if error <= GRADIENT_ERROR:
-            return
+        if error > GRADIENT_ERROR:
+            self._replace_gradient(error)
+        elif not self._follows_a_surrogate:
+            self._check_first_step()
 
+    def _check_first_step(self) -> None:
+        """A gradient can be exact, and yet say nothing of a change as large as an attack's."""
+        pair = self._watch([self._here[:2], self._moved()[:2]])
+        if not (pair and first_step_misleads(*pair)):
+            return
+        found = find_bridges(self._watched[0], self._watched[1:]) if self._watched else {}
+        bridges = {place: bridge for place, bridge in found.items() if bridge.source == "pixels"}
+        bridged = replace(self.remedies, bridges=bridges, rough=True)
+        gain, own = self._margin_taken(bridged), self._margin_taken(self.remedies)
+        if bridges and gain > max(CLEARLY * own, 0):
+            self.remedies, check = self._with_tiles(bridged), self.checks[-1]
+            check.passed = False
+            check.measured += (
+                f" But in {STEPS} steps it lowers the margin by {own:.3g}, and a smoother one by "
+                f"{gain:.3g}."
+            )
+            self._add_remedy("bridge", "tiles", "random_search")
+
+    def _replace_gradient(self, error: float) -> None:
+        own = self.remedies
         best, gain = own, self._margin_taken(own)
         merit = gain
         by_noise = float((self._margins(self._here) - self._margins(self._moved())).abs().nanmean())
@@ -289,8 +311,10 @@ class Diagnosis:
     @cached_property
     def _watched(self) -> list[Watched]:
         """What each layer is given at our points, and then under several draws of noise."""
+        return self._watch([self._here, *(self._moved() for _ in range(4))])
+
+    def _watch(self, points: list[Tensor]) -> list[Watched]:
         module, classes = self.model.module, self.model.outputs.classes
-        points = [self._here, *(self._moved() for _ in range(4))]
         with unless_it_fails():
             return [self._repeatably(watch, module, pixels, classes) for pixels in points]
         return []

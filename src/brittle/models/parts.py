@@ -77,8 +77,10 @@ def only_wraps(module: nn.Module) -> bool:
         return False
     if hasattr(module, "_orig_mod"):
         return kind.__module__.startswith("torch.") and hasattr(module.forward, "__wrapped__")
-    parallel = nn.DataParallel.forward, nn.parallel.DistributedDataParallel.forward
-    return kind.forward in parallel and "forward" not in vars(module)
+    return "forward" not in vars(module) and any(
+        isinstance(module, base) and kind.forward is base.forward
+        for base in (nn.DataParallel, nn.parallel.DistributedDataParallel)
+    )
 
 
 @contextmanager

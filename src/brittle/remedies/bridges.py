@@ -87,6 +87,14 @@ def find_bridges(base: Watched, others: Sequence[Watched]) -> dict[Place, Bridge
     return bridges
 
 
+def first_step_misleads(base: Watched, other: Watched) -> bool:
+    """Whether the gradient fails to tell how the first layer's input changes between two passes."""
+    first = next(iter(base.inputs), None)
+    if first is None or first not in other.inputs:
+        return False
+    return _missed_by_the_gradient(first, base, other) > WRONG_BEFORE
+
+
 def _missed_by_the_gradient(place: Place, base: Watched, other: Watched) -> float:
     """By what share the gradient is off the change in a layer's input: 1 if there is none."""
     given, count = base.inputs[place][0], base.counts[place]
