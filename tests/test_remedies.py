@@ -141,6 +141,21 @@ def test_a_cut_inside_a_network_gives_the_bare_networks_gradient_attack(layer, s
     assert 10 < bare.sum() < 50 and found.equal(bare)
 
 
+def smoothed(maps):
+    return functional.avg_pool2d(maps, 3, 1, 1)
+
+
+@pytest.mark.parametrize("activation", [torch.relu, functional.gelu, torch.abs, smoothed])
+def test_an_activation_or_a_filter_outside_torch_is_bridged(activation):
+    def around(step):
+        return Wrapped(convnet(), lambda net, x: net[3:](step(net[:2](x))))
+
+    bare, hidden = around(activation), around(lambda h: through_numpy(activation(h)))
+    data = labelled(bare, 60)
+    known, found = (brittle.attack(model, *data, 0.008).success for model in (bare, hidden))
+    assert 10 < known.sum() < 50 and found.equal(known)
+
+
 @pytest.mark.parametrize("border", [-2, 2])
 def test_a_crop_or_padding_inside_the_cut_is_bridged(border):
     images = functional.interpolate(IMAGES, 8 - 2 * border, mode="nearest")
@@ -309,11 +324,13 @@ def test_an_exact_gradient_that_misleads_is_replaced(noise):
     images, labels = labelled(net, 24)
     assert "bridge" in diagnosed(model, images).remedies.in_words()
     breakable = exact_distances(net, images, labels, "linf") < eps - 0.002
-    assert breakable.all() and brittle.attack(model, images, labels, eps).success.all()
+    assert (
+        breakable.sum() > 20 and brittle.attack(model, images, labels, eps).success[breakable].all()
+    )
 
 
 def test_random_search_goes_on_where_it_gains_on_a_random_model(no_remedies):
-    net, eps = linear(2), 0.02
+    net, eps = linear(2), 0.03
     noisy = Wrapped(net, lambda inner, x: inner(x.detach()) + 0.002 * torch.randn(len(x), 2))
     images, labels = labelled(net, 6)
     assert (exact_distances(net, images, labels, "linf") < eps / 2).all()

@@ -1,10 +1,12 @@
-"""Leads a gradient across a step that has none, or a wrong one, by a linear map fitted to it.
+"""Leads a gradient across a step that has none, or a wrong one, by a map fitted to it.
 
 This is BPDA (Athalye et al., 2018), with a fitted map in place of the identity.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -15,20 +17,23 @@ from torch.nn import functional
 from brittle.core.tensors import dot
 from brittle.remedies.traced import Place, Sources, Traced
 
-SIDE = 5  # of the kernel from the pixels
+SIDE = 5  # of a kernel
 SAMPLES_A_WEIGHT = 100  # or else that kernel has one pixel
 MOST_SAMPLES = 20_000
 # A gradient that misses this share of a step's real change is replaced, if a bridge misses less.
 # Inside a network even a right one misses much, since the changes there are large.
 WRONG_BEFORE, WRONG_INSIDE, LESS = 0.3, 0.8, 0.02
 CROP = 0.875  # the usual share of a side that is kept after a resize
+PIECES = 8  # of a curve
+BENT = 0.25  # a curve replaces a line if it misses less than this share of what the line misses
 STRAY = 5  # one random direction measures that noise only to within such a factor
 
 
 class Bridge(NamedTuple):
     source: str  # a field of `Sources`
-    weight: Tensor  # a kernel from the pixels, or else a slope for each channel
+    weight: Tensor  # a kernel, a slope for each channel, or one for each piece
     view: tuple[float, float] = (1, 1)  # the central share of the pixels' height and width it spans
+    knots: Tensor | None = None  # the ends of the pieces, if the step is a curve as a ReLU is
     unexplained: float = 0  # the share of the step's changes that it misses
 
     def across(self, given: Tensor, sources: Sources) -> Tensor:
@@ -40,6 +45,11 @@ class Bridge(NamedTuple):
 
     def mapped(self, source: Tensor, like: Tensor) -> Tensor:
         weight = self.weight.to(source.device)
+        if self.knots is not None:
+            pieces = zip(weight, _pieces(source, self.knots), strict=True)
+            return reduce(torch.add, (slope * piece for slope, piece in pieces)).reshape(like.shape)
+        if self.source != "pixels" and weight.shape[2:] == (SIDE, SIDE):
+            return functional.conv2d(_planes(source), weight, padding="same").reshape(like.shape)
         if self.source != "pixels":
             return (source * weight).reshape(like.shape)
         sized = _viewed(source, _as_image(like, source), self.view)
@@ -135,15 +145,46 @@ def _fits(place: Place, base: Watched, others: Sequence[Watched]) -> Iterator[Br
         if name != "pixels":
             if causes.numel() == changes.numel():
                 bridges = [Bridge(name, _slopes(causes, changes.reshape(causes.shape)))]
+            if causes.shape == changes.shape and causes.ndim == 4:  # a filter on every channel
+                bridges.append(Bridge(name, _kernel(_planes(causes), _planes(changes))))
         elif changes.ndim == 4 or changes[0].numel() % causes[0, 0].numel() == 0:
             image = _as_image(changes, causes)
             cropped = image.shape[2] / causes.shape[2], image.shape[3] / causes.shape[3]
             # Resized, cropped or padded, resized and cropped, and mirrored.
             for view in dict.fromkeys([(1, 1), cropped, (CROP, CROP), (1, -1)]):
                 bridges.append(Bridge(name, _kernel(_viewed(causes, image, view), image), view))
-        for bridge in bridges:
-            left = (changes - bridge.mapped(causes, changes)).square().sum()
-            yield bridge._replace(unexplained=float(left / changes.square().sum()))
+        lines = [_tried(bridge, source, moved, given, changes) for bridge in bridges]
+        yield from lines
+        if lines and name != "pixels":
+            curve = _tried(_curve(name, source, given), source, moved, given, changes)
+            if curve.unexplained < BENT * lines[0].unexplained:
+                yield curve
+
+
+def _tried(
+    bridge: Bridge, source: Tensor, moved: Sequence[Tensor], like: Tensor, changes: Tensor
+) -> Bridge:
+    """The bridge, with the share of these changes that it misses."""
+    before = bridge.mapped(source.float(), like)
+    found = torch.cat([bridge.mapped(each.float(), like) - before for each in moved])
+    return bridge._replace(
+        unexplained=float((changes - found).square().sum() / changes.square().sum())
+    )
+
+
+def _curve(name: str, source: Tensor, given: Tensor) -> Bridge:
+    """The piecewise linear function of least squares, from each value to the one in its place."""
+    stride = max(1, source.numel() // MOST_SAMPLES) | 1
+    inputs, outputs = (each.flatten()[::stride].cpu().double() for each in (source, given))
+    inner = inputs.quantile(torch.arange(1, PIECES).double() / PIECES)
+    knots = torch.cat([inner, inner.new_tensor([-torch.inf, 0, torch.inf])]).unique()
+    columns = torch.stack([*_pieces(inputs, knots), torch.ones_like(inputs)], 1)
+    slopes = torch.linalg.lstsq(columns, outputs[:, None], driver="gelsd").solution[:-1, 0]
+    return Bridge(name, slopes.float(), knots=knots)
+
+
+def _pieces(values: Tensor, knots: Tensor) -> Iterator[Tensor]:
+    return (values.clamp(low, high) for low, high in pairwise(knots.tolist()))
 
 
 def _kernel(sized: Tensor, changes: Tensor) -> Tensor:
@@ -166,6 +207,10 @@ def _slopes(causes: Tensor, changes: Tensor) -> Tensor:
     others = [axis for axis in range(causes.ndim) if axis != 1]
     spread = causes.square().sum(others, keepdim=True).clamp_min(1e-30)
     return ((causes * changes).sum(others, keepdim=True) / spread).cpu()
+
+
+def _planes(maps: Tensor) -> Tensor:
+    return maps.reshape(-1, 1, *maps.shape[2:])
 
 
 def _as_image(values: Tensor, pixels: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class Remedies:
             ),
             "bridge": (
                 self.bridges,
-                f"follows a fitted linear map across {steps} the gradient (BPDA)",
+                f"follows a fitted map across {steps} the gradient (BPDA)",
             ),
             "tiles": (
                 self.tiles,
