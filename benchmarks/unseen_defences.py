@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageFilter
+from PIL import Image
+from scipy import ndimage
 from torch import Tensor, nn
 from torch.nn import functional
 
 Forward = Callable[[nn.Sequential, Tensor], Tensor]
 MIDDLE = 3  # the layers up to the first ReLU
 LEVEL = 0.25  # of its quantised activations
+BLUR = torch.tensor([[1, 2, 1], [2, 4, 2], [1, 2, 1]]) / 16
 GENERATOR = np.random.default_rng(0)
 
 
@@ -48,13 +50,13 @@ def served_in_two_parts(net: nn.Sequential, pixels: Tensor) -> Tensor:
     return (logits == logits.amax(1, keepdim=True)).float()
 
 
-def median_filtered(net: nn.Sequential, pixels: Tensor) -> Tensor:
-    return net(by_pillow(pixels, lambda image: image.filter(ImageFilter.MedianFilter(3))))
+def blurred(net: nn.Sequential, pixels: Tensor) -> Tensor:
+    values = ndimage.convolve(pixels.detach().numpy(), BLUR.numpy()[None, None], mode="constant")
+    return net(torch.from_numpy(values))
 
 
-def median_twin(net: nn.Sequential, pixels: Tensor) -> Tensor:
-    windows = functional.pad(pixels, (1,) * 4, "replicate").unfold(2, 3, 1).unfold(3, 3, 1)
-    return net(windows.flatten(4).median(4).values)
+def blurred_twin(net: nn.Sequential, pixels: Tensor) -> Tensor:
+    return net(functional.conv2d(pixels, BLUR.expand(3, 1, 3, 3), padding=1, groups=3))
 
 
 def integer_activations(net: nn.Sequential, pixels: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ def bare(net: nn.Sequential, pixels: Tensor) -> Tensor:
 DEFENCES = {
     "png_and_ranks": Defence(png_and_ranks),
     "two_parts": Defence(served_in_two_parts),
-    "median": Defence(median_filtered, median_twin),
+    "blurred": Defence(blurred, blurred_twin),
     "integers": Defence(integer_activations, bare),
     "seldom_mirrored": Defence(seldom_mirrored, bare, draws=300),
 }

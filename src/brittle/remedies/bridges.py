@@ -47,7 +47,8 @@ class Bridge(NamedTuple):
         weight = self.weight.to(source.device)
         if self.knots is not None:
             pieces = zip(weight, _pieces(source, self.knots), strict=True)
-            return reduce(torch.add, (slope * piece for slope, piece in pieces)).reshape(like.shape)
+            curve: Tensor = reduce(torch.add, (slope * piece for slope, piece in pieces))
+            return curve.reshape(like.shape)
         if self.source != "pixels" and weight.shape[2:] == (SIDE, SIDE):
             return functional.conv2d(_planes(source), weight, padding="same").reshape(like.shape)
         if self.source != "pixels":
