@@ -38,6 +38,12 @@ def png(image):
     return content.getvalue()
 
 
+def pictures(folder, images, suffix="png"):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for row, image in enumerate(images):
+        Image.fromarray(image).save(f"{folder}/{row}.{suffix}", "png")
+
+
 def hugging_face(images, names=NAMES, image="image", **columns):
     cells = [{"bytes": png(pixels), "path": None} for pixels in images]
     table = datasets.Dataset.from_dict({image: cells} | {k: list(v) for k, v in columns.items()})

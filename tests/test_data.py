@@ -153,6 +153,7 @@ def test_a_sheet_reads_the_same_however_it_was_saved(text, tmp_path):
         (b"image,label\na.png,1\n./a.png,2", "on lines 2 and 3"),
         (b"image,label\na.png,tench, Tinca", "more cells than the header"),
         (b'image,label\na.png,"cat\nb.png,dog\n', "quote that is not closed"),
+        (b'image,label,note\na.png,1,"5 inch\nb.png,2,\n', "line 2, has a quote that is not"),
         (b"image,label,Label\na.png,1,2", "two columns"),
         ("image,label\né.png,1".encode("cp1252"), "CSV UTF-8"),
         (b"ImageId,TrueLabel\nabc,0", "counts from 1"),
@@ -162,6 +163,11 @@ def test_a_bad_sheet_gets_its_cause(content, message):
     Path("labels.csv").write_bytes(content)
     with pytest.raises(BrittleError, match=message):
         open_source("labels.csv")
+
+
+def test_a_line_break_inside_quotes_is_a_space():
+    Path("labels.csv").write_text('image,label,note\na.png,"great\ndane","x,\ny, z"\nb.png,pug,')
+    assert [item.label for item in open_source("labels.csv").items] == ["great dane", "pug"]
 
 
 def test_numbers_that_a_spreadsheet_wrote_as_decimals_are_numbers(tmp_path):

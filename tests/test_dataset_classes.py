@@ -67,6 +67,15 @@ def test_a_class_to_idx_that_the_samples_do_not_follow_is_refused():
         open_source(dataset)
 
 
+def test_names_that_are_left_from_other_labels_do_not_block_the_numbers():
+    merged = folder()  # blue, green, red
+    merged.samples = [(file, int(number > 0)) for file, number in merged.samples]
+    assert [item.label for item in open_source(merged).items] == [0] * 3 + [1] * 6
+    finer = TensorDataset(torch.zeros(3, 1, 2, 2), torch.tensor([0, 1, 2]))
+    finer.classes = ["cat", "dog"]
+    assert map_labels(open_source(finer), "m", 3, None).outputs == {0: 0, 1: 1, 2: 2}
+
+
 def test_joined_datasets_that_disagree_go_by_name_with_a_note():
     joined = folder() + Subset(folder(root="two", names=COLOURS[:2]), range(6))
     assert labels(NAMED, joined) == {0: 6, 1: 6, 2: 3}

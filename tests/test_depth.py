@@ -38,15 +38,15 @@ def save(values, suffix="png", kind=np.uint16):
 
 
 def seen(data, **arguments):
-    """The 8-bit levels that an attack is shown, in the data's order, and the run's notes."""
+    """The 8-bit levels that an attack is shown."""
     shown = []
 
     def look(model, images, labels, eps):
         shown.extend(images)
         return images
 
-    results = run(linear(), data, "clean", attacks={"look": look}, eps=0.1, size=8, **arguments)
-    return {bytes((255 * x).round().byte().numpy()) for x in shown}, " ".join(results.notes)
+    run(linear(), data, "clean", attacks={"look": look}, eps=0.1, size=8, **arguments)
+    return {bytes((255 * x).round().byte().numpy()) for x in shown}
 
 
 def eight_bit(values, bits):
@@ -67,35 +67,50 @@ def eight_bit(values, bits):
 )
 def test_a_set_is_scaled_as_a_whole_by_the_bits_in_use(bits, channels, suffix, kind):
     values = levels(bits, channels)
-    shown, notes = seen(save(values, suffix, kind))
-    assert shown == eight_bit(values, bits)
-    assert (f"read as {bits}-bit" in notes) == (bits < 16)
+    data = save(values, suffix, kind)
+    if bits < 16:
+        with pytest.raises(BrittleError, match=f"--bit-depth {bits} for {2**bits - 1}, or"):
+            seen(data)
+    assert seen(data, bit_depth=bits if bits < 16 else None) == eight_bit(values, bits)
 
 
 def test_pictures_in_memory_are_scaled_too():
     pictures = [Image.fromarray(image[..., 0].astype(np.uint16)) for image in levels(12)]
-    assert seen(pictures)[0] == eight_bit(levels(12), 12)
+    assert seen(pictures, bit_depth=12) == eight_bit(levels(12), 12)
 
 
 def test_the_depth_is_the_same_at_any_limit_and_on_a_resume():
     values = levels(12)
     first = open_source(save(values)).shuffled(0)[0].id
     values = np.roll(values, int(first[0]) + 1, axis=0)  # the first to be drawn is dark
-    shown, _ = seen(save(values), limit=1, out="run")
-    assert shown | seen("set", out="run")[0] == eight_bit(values, 12)
+    with pytest.raises(BrittleError, match="brightest pixel found is 4095"):
+        seen(save(values), limit=1)
+    shown = seen("set", limit=1, bit_depth=12, out="run")
+    assert shown | seen("set", out="run") == eight_bit(values, 12)
     with pytest.raises(BrittleError, match="the bit depth 12, not 16"):
         seen("set", bit_depth=16, out="run")
 
 
+def test_an_array_is_8_bit_unasked_only_if_it_nearly_reaches_255():
+    np.save("set.npy", levels(8, 3))
+    assert seen("set.npy") == eight_bit(levels(8, 3), 8)
+    for values in (levels(8, 3) // 15, levels(12, 3)):
+        np.save("set.npy", values)
+        with pytest.raises(BrittleError, match="--bit-depth"):
+            seen("set.npy")
+
+
 def test_a_given_depth_is_used_and_checked():
-    assert seen(save(levels(12)), bit_depth=14)[0] == eight_bit(levels(12), 14)
+    assert seen(save(levels(12)), bit_depth=14) == eight_bit(levels(12), 14)
     with pytest.raises(BrittleError, match=r"0\.png: its pixels go beyond 10 bits"):
         seen("set", bit_depth=10)
 
 
 def test_a_folder_that_had_no_deep_image_learns_its_depth_later():
     seen(save(levels(8)[:1], "bmp", np.uint8), out="run")
-    assert seen(save(levels(12)), out="run")[0] == eight_bit(levels(12), 12)
+    with pytest.raises(BrittleError, match="--bit-depth 12"):
+        seen(save(levels(12)), out="run")
+    assert seen("set", bit_depth=12, out="run") == eight_bit(levels(12), 12)
 
 
 def test_a_tiff_that_declares_12_bits_is_believed():
@@ -149,7 +164,7 @@ def test_an_error_without_words_still_gives_a_cause(error, cause):
 
 def test_an_array_that_outgrew_the_folders_depth_is_other_data():
     np.save("set.npy", levels(10, 3))
-    run(linear(), "set.npy", "clean", out="run")
+    run(linear(), "set.npy", "clean", bit_depth=10, out="run")
     np.save("set.npy", levels(12, 3))
     with pytest.raises(BrittleError, match="on other data"):
         run(linear(), "set.npy", "clean", out="run")

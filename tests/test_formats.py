@@ -31,6 +31,7 @@ from published import (
     idx,
     opened,
     parquet,
+    pictures,
     png,
     tar,
 )
@@ -163,14 +164,19 @@ def test_a_folder_of_shards_never_mixes_its_splits():
     parquet("set/data/validation-00000-of-00002.parquet", IMAGES[:2], label=LABELS[:2])
     with pytest.raises(BrittleError, match="--split: data/test, data/train, data/validation"):
         opened("set")
-    assert opened("set", split="val").notes[0].startswith("Only 1 of 2 shards")
+    assert holds("set", IMAGES, NAMED, split="test")
 
 
-def test_files_that_may_be_separate_sets_are_named():
-    for name in ("numbered/0000", "numbered/0001", "named/trainset", "named/testset"):
-        parquet(f"{name}.parquet", IMAGES, label=LABELS)
-    assert not opened("numbered").notes
-    assert "testset.parquet, trainset.parquet were read as one set" in opened("named").notes[0]
+def test_files_that_may_be_separate_sets_are_not_joined_unasked():
+    for name, rows in (("0000", slice(5)), ("0001", slice(5, 12))):
+        parquet(f"numbered/{name}.parquet", IMAGES[rows], label=LABELS[rows])
+        parquet(
+            f"named/{'noisy' if rows.start else 'clean'}.parquet", IMAGES[rows], label=LABELS[rows]
+        )
+    assert holds("numbered", IMAGES, NAMED)
+    with pytest.raises(BrittleError, match="--split: clean, noisy, or all"):
+        opened("named")
+    assert holds("named", IMAGES, NAMED, split="all")
 
 
 def test_shards_that_number_their_classes_differently_go_by_name():
@@ -203,8 +209,7 @@ def test_arrays_are_read_however_they_were_saved(save, arrays):
 @pytest.mark.parametrize("kind", [np.int64, np.float32, np.uint16])
 def test_arrays_from_0_to_255_of_another_type_give_the_same_records(kind):
     np.savez("set.npz", x=IMAGES.astype(kind), y=LABELS, classes=NAMES)
-    with pytest.warns(UserWarning, match="read as 8-bit"):
-        records = run(MODEL, "set.npz", "fgsm").records
+    records = run(MODEL, "set.npz", "fgsm").records
     assert records.equals(run(MODEL, (as_tensor(IMAGES), LABELS), "fgsm").records)
 
 
@@ -215,6 +220,40 @@ def test_an_array_without_channels_is_grey_and_finds_its_own_labels():
     assert torch.equal(images, as_tensor(IMAGES[..., :1]))
     assert (labels, opened("x_test.npy").shape) == (NAMED, (1, 8, 8))
     assert contents("x_test.npy", label_column="y_train.npy")[1] == list(LABELS)
+
+
+@pytest.mark.parametrize("images", ["npy", "npz"])
+@pytest.mark.parametrize("labels", ["npy", "npz"])
+def test_labels_may_be_in_a_second_file(images, labels):
+    save = {"npy": np.save, "npz": np.savez_compressed}
+    for split, step in (("train", -1), ("test", 1)):  # as KMNIST is published
+        save[images](f"k-{split}-imgs", IMAGES[::step])
+        save[labels](f"k-{split}-labels", LABELS[::step])
+    np.savez("other.npz", x=IMAGES, labels=3 - LABELS)
+    file = f"k-test-imgs.{images}"
+    assert holds(file, IMAGES, LABELS)
+    assert holds(file, IMAGES, LABELS[::-1], label_column=f"k-train-labels.{labels}")
+    assert holds(file, IMAGES, [None] * 12, label_column="none")
+    Path("other.npz").unlink()
+    assert holds(".", IMAGES, LABELS)
+    Path(f"k-test-labels.{labels}").rename(f"truth.{labels}")
+    with pytest.raises(BrittleError, match="--label-column: k-train-labels, truth"):
+        opened(file)
+    assert holds(file, IMAGES, LABELS, label_column="truth")
+
+
+def test_a_folder_of_archives_and_labels_that_cannot_be_read():
+    np.savez("train.npz", x=IMAGES[::-1], y=LABELS[::-1])
+    np.savez("test.npz", x=IMAGES, y=LABELS, classes=NAMES)
+    assert holds(".", IMAGES, NAMED)
+    np.savez("images.npz", IMAGES)
+    assert holds("images.npz", IMAGES, [None] * 12)
+    np.savetxt("labels.txt", LABELS)
+    with pytest.raises(BrittleError, match=r"labels\.txt may hold the labels"):
+        opened("images.npz")
+    Path("labels.npz").write_bytes(Path("test.npz").read_bytes()[:99])
+    with pytest.raises(BrittleError, match=r"labels\.npz is cut off"):
+        opened("images.npz")
 
 
 def test_an_ambiguous_layout_lists_the_choices_and_the_setting_picks():
@@ -238,6 +277,7 @@ def test_an_ambiguous_layout_lists_the_choices_and_the_setting_picks():
         ({"a": IMAGES, "b": LABELS[1:]}, "there are 12 images"),
         ({"x": IMAGES, "y": np.ones((12, 4))}, "not one-hot"),
         ({"x": IMAGES, "y": LABELS + 0.5}, "one class number"),
+        ({"x": IMAGES, "y": LABELS % 2 * 2 - 1}, "are -1 and 1"),
         ({"clean": IMAGES, "noisy": IMAGES}, "--image-column: clean, noisy"),
         ({"x": IMAGES, "fine": LABELS, "coarse": LABELS}, "--label-column: fine, coarse"),
     ],
@@ -271,6 +311,12 @@ def test_tars_with_other_members_and_repeated_keys():
     choices = {"label_column": "txt", "image_column": "png"}
     assert holds("set", IMAGES, NAMED, **choices)
     assert len({item.id for item in opened("set", **choices).items}) == 12
+
+
+def test_a_tars_keys_may_hold_dots():
+    keys = [f"scan.{row // 2}.{row % 2}" if row else "plain" for row in range(12)]
+    assert holds(tar("set.tar", IMAGES, keys, cls=LABELS), IMAGES, LABELS)
+    assert [item.id for item in opened("set.tar").items] == keys
 
 
 def test_no_member_of_an_archive_is_written_by_its_name(tmp_path, monkeypatch):
@@ -417,12 +463,6 @@ def test_corrupted_arrays_that_cannot_be_used_get_their_cause():
         opened(".")
 
 
-def pictures(folder, images=IMAGES, suffix="png"):
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    for row, image in enumerate(images):
-        Image.fromarray(image).save(f"{folder}/{row}.{suffix}", "png")
-
-
 @pytest.mark.parametrize(
     ("name", "header", "row", "folder"),
     [
@@ -431,11 +471,15 @@ def pictures(folder, images=IMAGES, suffix="png"):
         ("train.csv", "image_id,label", "{0}.png,{1}", "train_images"),
         ("trainLabels.csv", "Id;Category;Usage", "{0};{1};Public", "train/train"),
         ("train.csv", ",id,file_name,target", "{0},x{0},{0}.png,{1}", "train"),
+        ("labels.csv", "name,label", "{0},{1}", "."),
+        ("labels.csv", "id,name,category", "x{0},{0}.png,{1}", "."),
+        ("labels.csv", "photo,class", "{0}.png,{1}", "."),
+        ("labels.csv", "file,name", "{0}.png,{1}", "."),
         ("val.txt", "", "{0}.png {1}", "val"),
     ],
 )
 def test_a_kaggle_style_sheet_finds_its_images(name, header, row, folder):
-    pictures(folder)
+    pictures(folder, IMAGES)
     if "train" in name:
         pictures("test", IMAGES[::-1])
     Path(name).write_text("\n".join([header, *(row.format(*each) for each in enumerate(NAMED))]))
@@ -443,7 +487,7 @@ def test_a_kaggle_style_sheet_finds_its_images(name, header, row, folder):
 
 
 def test_an_ambiguous_sheet_lists_the_choices_and_the_settings_pick():
-    pictures("a")
+    pictures("a", IMAGES)
     pictures("b", IMAGES[::-1])
     rows = [f"{row},{name},7" for row, name in enumerate(NAMED)]
     Path("s.csv").write_text("\n".join(["Photo,Animal,Age", *rows]))
@@ -466,14 +510,100 @@ def test_an_ambiguous_sheet_lists_the_choices_and_the_settings_pick():
 
 
 def test_a_folder_of_images_with_labels_in_a_file_is_not_one_class():
-    pictures("val/images")
+    pictures("val/images", IMAGES)
     rows = [f"{row}.png\t{name}\t0\t0\t7\t7\n" for row, name in enumerate(NAMED)]
     Path("val/val_annotations.txt").write_text("".join(rows))
     assert holds("val", IMAGES, NAMED)
     assert holds(".", IMAGES, NAMED, split="val")
     Path("val/val_annotations.txt").rename("val/truth.txt")
-    with pytest.raises(BrittleError, match=r"truth\.txt.*folders images are taken for classes"):
+    with pytest.raises(BrittleError, match=r"not like classes.*truth\.txt has the labels"):
         run(MODEL, "val", "clean")
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [("score", LABELS), ("width", LABELS), ("prediction", NAMED), ("blur", LABELS / 4)],
+)
+def test_a_sheets_only_other_column_need_not_be_its_labels(heading, cells):
+    pictures(".", IMAGES)
+    pd.DataFrame({"image": range(12), heading: cells}).to_csv("s.csv", index=False)
+    with pytest.raises(BrittleError, match=f"--label-column: {heading}, or none"):
+        opened("s.csv")
+    assert holds("s.csv", IMAGES, [None] * 12, label_column="none")
+    pd.DataFrame({"id_code": range(12), "diagnosis": LABELS}).to_csv("s.csv", index=False)
+    assert holds("s.csv", IMAGES, map(str, LABELS))
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [("l.csv", "{},ant"), ("notes/val.txt", "{}.png 0"), ("m.jsonl", '{{"file_name": "{}.png"}}')],
+)
+def test_a_folder_is_not_read_without_the_sheet_that_lists_its_images(name, row):
+    pictures("set", IMAGES)
+    Path("set/notes").mkdir()
+    Path("set/results.csv").write_text("epoch,loss\n1,0.5\n" + "99,0.25\n" * 9)
+    assert holds("set", IMAGES[[0, 1, 10, 11, *range(2, 10)]], [None] * 12)
+    Path("set", name).write_text("\n".join(map(row.format, range(12))))
+    with pytest.raises(BrittleError, match=f"{name} may hold the labels.*--label-column none"):
+        opened("set")
+    assert not opened("set", label_column="none").labelled
+
+
+def test_class_folders_are_refused_only_if_their_sheet_says_otherwise():
+    for name in ("ant", "bee"):
+        pictures(f"set/{name}", IMAGES[:2])
+    Path("set/LICENSE.txt").write_text("ant/0.png by somebody")
+    rows = "image,label\nant/0.png,0\nant/1.png,0\nbee/0.png,1\nbee/1.png,1"
+    Path("set/labels.csv").write_text(rows)
+    assert len(opened("set").items) == 4
+    for other in (rows[:-1] + "0", rows.rpartition("\n")[0]):
+        Path("set/labels.csv").write_text(other)
+        with pytest.raises(BrittleError, match=r"labels\.csv may hold.*--label-column folder"):
+            opened("set")
+        assert opened("set", label_column="folder").classes == ("ant", "bee")
+
+
+def test_a_data_frame_names_its_files_or_holds_its_images():
+    pictures("images", IMAGES)
+    frame = pd.DataFrame({"File": [f"images/{row}.png" for row in range(12)], "y": LABELS * 1.0})
+    assert holds(frame.query("y > 0"), IMAGES[LABELS > 0], map(str, LABELS[LABELS > 0]))
+    assert holds(frame.set_index("File"), IMAGES, map(str, LABELS))
+    assert run_unanalysed(NET, frame, "clean", size=8).records.correct.all()
+    for cells in (map(Image.fromarray, IMAGES), as_tensor(IMAGES).numpy()):
+        held = pd.DataFrame({"photo": pd.Series(list(cells), dtype=object), "animal": NAMED})
+        assert holds(held[2:], IMAGES[2:], NAMED[2:])
+    frame.loc[7, "y"] = None
+    with pytest.raises(BrittleError, match="row 7, has no label"):
+        opened(frame[5:])
+    with pytest.raises(BrittleError, match="Can't read images from a Series"):
+        opened(frame.File[5:])
+
+
+def test_a_dataset_leaves_out_unlabelled_rows_as_its_parquet_file_does():
+    table = hugging_face(IMAGES, label=[-1, None, *LABELS[2:]])
+    for data in (table, loading.Subset(table, range(12))):
+        assert holds(data, IMAGES[2:], NAMED[2:])
+        assert opened(data).notes == ["Rows without a label were left out: 2 of 12."]
+
+
+@pytest.mark.parametrize("count", [2, 3, 12])
+def test_a_grey_batch_needs_no_channel_axis(count):
+    grey, labels = IMAGES[:count, ..., 0], LABELS[:count]
+    for data in (
+        (grey, labels),
+        (torch.tensor(grey) / 255, labels.tolist()),
+        (list(grey), pd.Series(labels, range(5, 5 + count))),
+        loading.TensorDataset(torch.tensor(grey), torch.tensor(labels)),
+    ):
+        images, found = contents(data, (1, 8, 8))
+        assert torch.equal(images, as_tensor(grey[..., None]))
+        assert found == list(labels)
+
+
+def test_one_colour_image_is_no_grey_batch():
+    for image in (IMAGES[0], as_tensor(IMAGES)[0]):
+        with pytest.raises(BrittleError, match="may be one image"):
+            opened(image)
 
 
 def test_a_loader_gives_its_samplers_rows_through_its_collate_function():

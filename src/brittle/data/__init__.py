@@ -1,23 +1,29 @@
 """A source becomes a stream of (id, pixels, label)."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from brittle.core.errors import BrittleError, did_you_mean, some_of
 from brittle.core.naming import is_dataset_id
 from brittle.data.array_files import array_name
 from brittle.data.arrays import open_archive, open_array_file, open_array_folder
-from brittle.data.choices import SHARD, Choices
+from brittle.data.choices import Choices
 from brittle.data.cifar import is_cifar, open_cifar
 from brittle.data.cifar_c import open_released_arrays, released_arrays
-from brittle.data.folders import files_under, is_image, open_folder, open_sample
+from brittle.data.folders import files_under, is_image, open_sample
+from brittle.data.frames import open_frame
+from brittle.data.image_folders import check_sheets, open_image_folder
 from brittle.data.imagenet_c import open_released, released_folders
 from brittle.data.memory import open_memory
 from brittle.data.neurips import download_neurips
-from brittle.data.shards import PARQUET, open_shards, shard_files
+from brittle.data.shards import PARQUET, SHARD, Shards, open_shards, pick_shards, shard_files
 from brittle.data.sheets import TINY_SHEET, is_neurips_sheet, kaggle_sheet, open_sheet
 from brittle.data.source import Source
+from brittle.data.splits import are_splits
 
 CARD_PICTURES = 10  # a dataset's card may show a few images beside its shards
 
@@ -27,6 +33,8 @@ def open_source(data: Any, choices: Choices | None = None) -> Source:
     if data is None or isinstance(data, Source):
         choices.allow("the built-in images")
         return data or open_sample()
+    if isinstance(data, pd.DataFrame):
+        return open_frame(data, choices)
     if not isinstance(data, str | os.PathLike):
         return open_memory(data, choices)
     if data == "neurips2017":
@@ -54,8 +62,7 @@ def open_source(data: Any, choices: Choices | None = None) -> Source:
 
 def _open_file(file: Path, choices: Choices) -> Source:
     if shard_files([file.name]):
-        choices.allow(file, "image_column", "label_column")
-        return open_shards(str(file), [file], choices)
+        return open_shards(str(file), file.parent, Shards([file.name], choices, []))
     if file.suffix.lower() == ".npz":
         return open_archive(file, choices)
     if array_name(file):
@@ -79,18 +86,25 @@ def _open_directory(folder: Path, choices: Choices) -> Source:
     numbered = any(map(SHARD.fullmatch, shards))
     # Arrays come first, since CIFAR's tar usually lies beside what was unpacked from it.
     tabled = bool(shards) and shards[0].endswith(PARQUET)
-    if not (images or tabled) and (arrays := _open_arrays(folder, files, choices)):
+    if not (images or tabled) and (arrays := _open_arrays(folder, files, choices, bool(shards))):
         return arrays
     if shards and images <= (CARD_PICTURES if numbered else 0):
-        names, notes = choices.shards(folder, shards)
-        source = open_shards(str(folder), [folder / name for name in names], choices)
-        source.notes += notes
+        return open_shards(str(folder), folder, pick_shards(folder, shards, choices))
+    if part := _subfolder(folder, files, choices):
+        source = _open_directory(folder / part, replace(choices, split=None))
+        if not (source.labelled or choices.label_column):
+            own = [file for file in files if len(file.parts) == 1 or file.is_relative_to(part)]
+            check_sheets(folder, own, source)
         return source
-    if choices.split is not None and (folder / choices.split).is_dir():
-        choices.allow(folder, "split")
-        return _open_directory(folder / choices.split, Choices())
-    choices.allow(folder)
-    return open_folder(folder, files)
+    return open_image_folder(folder, files, choices)
+
+
+def _subfolder(folder: Path, files: list[Path], choices: Choices) -> str | None:
+    """The folder that `split` names, by its path or as `val` names `validation`."""
+    if choices.split is None or (folder / choices.split).is_dir():
+        return choices.split
+    inner = sorted({file.parts[0] for file in files if len(file.parts) > 1 and is_image(file)})
+    return choices.part(folder, inner)[0] if are_splits(inner) else None
 
 
 def _known_sheet(folder: Path) -> Path | None:
@@ -104,10 +118,12 @@ def _known_sheet(folder: Path) -> Path | None:
     return folder / "images.csv" if len(sheets) > 1 else next(iter(sheets), None)
 
 
-def _open_arrays(folder: Path, files: list[Path], choices: Choices) -> Source | None:
-    """Open the CIFAR batches, `.npy` or IDX files that lie in one folder, at any depth."""
+def _open_arrays(folder: Path, files: list[Path], choices: Choices, tars: bool) -> Source | None:
+    """Open the CIFAR batches or array files that lie in one folder, at any depth."""
     batches = [folder / file for file in files if is_cifar(folder / file)]
     arrays = [folder / file for file in files if array_name(file)]
+    if not (batches or arrays or tars):
+        arrays = [folder / file for file in files if file.suffix.lower() == ".npz"]
     homes = sorted({file.parent for file in batches + arrays})
     if len(homes) > 1 and folder not in homes:
         held = some_of([str(home) for home in homes], 4)

@@ -5,7 +5,7 @@ import math
 import re
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -117,6 +117,45 @@ def open_npz(file: Path) -> dict[str, StoredArray]:
                     array.inflate = partial(zipfile.Path(file, member.filename).open, "rb")
                 arrays[member.filename.removesuffix(".npy")] = array
     return arrays
+
+
+class Arrays(Mapping[str, StoredArray]):
+    """Arrays by name. A file is opened only when asked for, since it may be some other data's."""
+
+    def __init__(self, held: Mapping[str, StoredArray | Path]) -> None:
+        self.held = dict(held)
+
+    def __getitem__(self, key: str) -> StoredArray:
+        if isinstance(array := self.held[key], Path):
+            array = self.held[key] = open_array(array)
+        return array
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.held)
+
+    def __len__(self) -> int:
+        return len(self.held)
+
+
+def arrays_in(folder: Path, whole_sets: bool = True) -> Arrays:
+    """A folder's arrays. One in an `.npz` file goes by the file's name, or else as `file/key`.
+
+    Without `whole_sets`, an `.npz` file that holds images is left out, as its labels are taken.
+    """
+    held: dict[str, StoredArray | Path] = {}
+    for file in sorted((file for file in folder.glob("[!.]*") if file.is_file()), reverse=True):
+        if key := array_name(file):
+            held[key] = file
+        elif file.suffix.lower() == ".npz":
+            try:
+                members = open_npz(file)
+            except BrittleError:
+                held[file.stem] = file  # it is refused if it is ever asked for
+                continue
+            if whole_sets or all(len(array.shape) < 3 for array in members.values()):
+                for key, array in members.items():
+                    held[f"{file.stem}/{key}" if len(members) > 1 else file.stem] = array
+    return Arrays(dict(sorted(held.items())))
 
 
 def _member_start(file: Path, member: zipfile.ZipInfo) -> int:

@@ -2,27 +2,36 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from brittle.core import limits
 from brittle.core.errors import BrittleError, some_of
-from brittle.data.array_files import IDX_NAME, StoredArray, array_name, open_array, open_npz
-from brittle.data.choices import IMAGE_NAMES, LABEL_NAMES, Choices, split_of
+from brittle.data.array_files import (
+    IDX_NAME,
+    Arrays,
+    StoredArray,
+    array_name,
+    arrays_in,
+    open_array,
+    open_npz,
+)
+from brittle.data.choices import ALL, IMAGE_NAMES, LABEL_NAMES, NO_LABELS, Choices
 from brittle.data.classes import name_rows, numbering_of
-from brittle.data.packed import check_count, list_rows
+from brittle.data.packed import check_count, list_split
 from brittle.data.pixels import checked_range
 from brittle.data.source import Item, Source
+from brittle.data.splits import is_split_heading, split_of
 
 CLASS_NAMES = ("classes", "class_names", "label_names")
+IMAGE_WORD = re.compile(rf"(?<![a-z])({'|'.join(IMAGE_NAMES)})(?![a-z])")
 RANGE_ROWS = 32  # that show whether floating-point pixels run to 1 or to 255
 EMNIST = "EMNIST stores its images transposed. They are read as stored, as torchvision reads them."
 
@@ -78,36 +87,41 @@ def layout_of(images: StoredArray, given: str | None) -> str:
 
 
 def open_archive(file: Path, choices: Choices) -> ArraySource:
-    arrays = open_npz(file)
-    return _open(str(file), list(arrays), arrays.__getitem__, choices)
+    """Open an `.npz` file. If it has no labels, they may be in a file beside it."""
+    own = Arrays(open_npz(file))
+    key, choices, notes = _pick_images(str(file), own, choices)
+    if _vectors(key, own) and not (file.parent / (choices.label_column or "")).is_file():
+        labels = _labels(str(file), key, own, choices)
+    else:
+        alias = file.stem if len(own) == 1 else f"{file.stem}/{key}"
+        labels = _labels_beside(file, alias, own[key], choices)
+    source = _source(str(file), key, own, labels, choices)
+    source.notes += notes
+    return source
 
 
 def open_array_folder(folder: Path, choices: Choices) -> ArraySource:
-    files = _array_files(folder)
-    return _open(str(folder), list(files), lambda key: open_array(files[key]), choices)
+    arrays = arrays_in(folder)
+    key, choices, notes = _pick_images(str(folder), arrays, choices)
+    source = _source(str(folder), key, arrays, _labels(str(folder), key, arrays, choices), choices)
+    source.notes += notes
+    return source
 
 
 def open_array_file(file: Path, choices: Choices) -> ArraySource:
     """Open one array of images, with the labels that lie beside it."""
-    choices.allow(file, "label_column", "data_layout")
-    key = str(array_name(file))
-    files = _array_files(file.parent) | {key: file}
-    if choices.label_column and (path := file.parent / choices.label_column).is_file():
-        files[choices.label_column] = path
-    return _source(str(file), key, list(files), cache(lambda k: open_array(files[k])), choices)
+    choices.allow(file, "split", "label_column", "data_layout")
+    key, images = str(array_name(file)), open_array(file)
+    layout_of(images, choices.data_layout)
+    labels = _labels_beside(file, key, images, choices)
+    arrays = Arrays(arrays_in(file.parent, whole_sets=False).held | {key: images})
+    return _source(str(file), key, arrays, labels, choices)
 
 
-def _array_files(folder: Path) -> dict[str, Path]:
-    files = sorted((file for file in folder.glob("[!.]*") if file.is_file()), reverse=True)
-    return dict(sorted({key: file for file in files if (key := array_name(file))}.items()))
-
-
-def _open(
-    name: str, keys: list[str], get: Callable[[str], StoredArray], choices: Choices
-) -> ArraySource:
-    get = cache(get)
-    if not (images := [key for key in keys if len(get(key).shape) > 2]):
-        held = some_of([f"{key} {get(key).shape}" for key in keys]) or "nothing"
+def _pick_images(name: str, arrays: Arrays, choices: Choices) -> tuple[str, Choices, list[str]]:
+    """The key of the images, what is left to pick among their rows, and any notes."""
+    if not (images := [key for key in arrays if len(arrays[key].shape) > 2]):
+        held = some_of([f"{key} {array.shape}" for key, array in arrays.items()]) or "nothing"
         raise BrittleError(
             f"{name} has no array of images, which needs 3 or 4 axes. It holds {held}."
         )
@@ -115,22 +129,14 @@ def _open(
     if splits and (choices.split or not choices.image_column):
         split, notes = choices.part(name, splits)
         images = [key for key in images if split_of(key) == split]
-    else:
-        choices.allow(name, "image_column", "label_column", "data_layout")
-    source = _source(name, choices.image(name, images), keys, get, choices, alone=len(keys) == 2)
-    source.notes += notes
-    return source
+        choices = replace(choices, split=ALL)
+    return choices.image(name, images), choices, notes
 
 
 def _source(
-    name: str,
-    key: str,
-    keys: list[str],
-    get: Callable[[str], StoredArray],
-    choices: Choices,
-    alone: bool = False,
+    name: str, key: str, arrays: Arrays, labels: StoredArray | None, choices: Choices
 ) -> ArraySource:
-    images = get(key)
+    images = arrays[key]
     layout = layout_of(images, choices.data_layout)
     first = images[: 1 if images.dtype.kind != "f" else RANGE_ROWS]
     if images.dtype.kind not in "buif":
@@ -143,37 +149,79 @@ def _source(
     if IDX_NAME.fullmatch(images.file.name) and key.startswith("emnist"):
         source.notes.append(EMNIST)
 
-    labels = _label_key(name, key, keys, get, choices, alone)
-    written = read_labels(get(labels), len(images)) if labels else [None] * len(images)
-    lists = [get(key) for key in CLASS_NAMES if key in keys and get(key).dtype.kind in "OSU"]
-    names = lists[0][:].astype(str).ravel().tolist() if lists and labels else []
-    numberings = [numbering_of(names)] * len(written)
-    list_rows(source, name_rows(source, written, numberings, unlabelled=-1))
+    written = [None] * len(images) if labels is None else read_labels(labels, len(images))
+    archive = key[: key.rfind("/") + 1]
+    own = {k.removeprefix(archive): k for k in arrays if k.startswith(archive) or "/" not in k}
+    lists = [arrays[own[k]] for k in CLASS_NAMES if k in own and arrays[own[k]].dtype.kind in "OSU"]
+    names = lists[0][:].astype(str).ravel().tolist() if lists and labels is not None else []
+    splits = {
+        heading: arrays[k][:].astype(str)
+        for heading, k in own.items()
+        if is_split_heading(heading) and arrays[k].shape == (len(images),) and arrays[k] != labels
+    }
+    named = name_rows(source, written, [numbering_of(names)] * len(written))
+    list_split(source, named, pd.DataFrame(splits, range(len(images))), choices, part=key)
     return source
 
 
-def _label_key(
-    name: str,
-    images: str,
-    keys: Sequence[str],
-    get: Callable[[str], StoredArray],
-    choices: Choices,
-    alone: bool,
-) -> str | None:
-    """Find the labels by name: y_test goes with x_test, and `labels` with any images."""
-    word = re.compile(rf"(?<![a-z])({'|'.join(IMAGE_NAMES)})(?![a-z])")
-    paired = {word.sub(label, images.casefold()) for label in LABEL_NAMES}
-    paired |= {f"{images.casefold()}{gap}{label}" for gap in "_-" for label in LABEL_NAMES}
-    others = [key for key in keys if key != images]
+def _vectors(images: str, arrays: Arrays) -> list[str]:
+    """The arrays that may be these images' labels: by their name, or by their length."""
+    count, paired = len(arrays[images]), _paired(images) | {*LABEL_NAMES}
+    return [
+        key
+        for key, array in arrays.items()
+        if len(array.shape) in (1, 2) and key not in CLASS_NAMES and not is_split_heading(key)
+        if len(array) == count or len(arrays) == 2 or key.casefold() in paired
+    ]
+
+
+def _paired(images: str) -> set[str]:
+    """The names that go with the images': y_test with x_test, and val_labels with val."""
+    name = images.casefold()
+    spans = [word.span() for word in IMAGE_WORD.finditer(name)]
+    paired = {f"{name[:start]}{label}{name[end:]}" for start, end in spans for label in LABEL_NAMES}
+    return paired | {f"{name}{gap}{label}" for gap in "_-" for label in LABEL_NAMES}
+
+
+def _labels(
+    name: str, images: str, arrays: Arrays, choices: Choices, together: bool = True
+) -> StoredArray | None:
+    """Find the labels by name, or as the other of two arrays that were saved `together`."""
+    others = [key for key in arrays if key != images]
+    named = [key for key in others if key.casefold() in _paired(images)]
+    named = named or [key for key in others if key.casefold() in LABEL_NAMES]
     if choices.label_column:
-        return choices.label(name, others)
-    for names in (paired, LABEL_NAMES):
-        if found := [key for key in others if key.casefold() in names]:
-            return choices.label(name, found, found)
-    others = [key for key in others if len(get(key).shape) in (1, 2)]
-    if alone:  # as numpy.savez(file, images, labels) leaves them
-        return choices.label(name, others, others)
-    return choices.label(name, [key for key in others if len(get(key)) == len(get(images))])
+        key = choices.label(name, others)
+    elif named:
+        key = choices.label(name, named, named)
+    elif together and len(arrays) == 2:  # as numpy.savez(file, images, labels) leaves them
+        key = choices.label(name, vectors := _vectors(images, arrays), vectors)
+    else:
+        count = len(arrays[images])
+        key = choices.label(name, [k for k in _vectors(images, arrays) if len(arrays[k]) == count])
+    return arrays[key] if key else None
+
+
+def _labels_beside(
+    file: Path, key: str, images: StoredArray, choices: Choices
+) -> StoredArray | None:
+    if choices.label_column == NO_LABELS:
+        return None
+    if choices.label_column and (path := file.parent / choices.label_column).is_file():
+        if path.suffix.lower() != ".npz":
+            return open_array(path)
+        members = open_npz(path)
+        return members[str(Choices().label(path, list(members) or [path.stem], list(members)))]
+    # An archive that has images of its own keeps its labels for those.
+    beside = Arrays(arrays_in(file.parent, whole_sets=False).held | {key: images})
+    labels = _labels(str(file), key, beside, choices, together=False)
+    for sheet in sorted(file.parent.iterdir()) if labels is None else ():
+        if sheet.is_file() and sheet.stem.casefold() in _paired(key) | {*LABEL_NAMES}:
+            raise BrittleError(
+                f"{sheet} may hold the labels of {file.name}, but an array's labels must be an "
+                f"array too. Save them as {sheet.stem}.npy, or pass --label-column {NO_LABELS}."
+            )
+    return labels
 
 
 def read_labels(labels: StoredArray, count: int) -> list[Any]:

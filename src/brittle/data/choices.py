@@ -2,21 +2,20 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from pathlib import PurePosixPath
+from dataclasses import dataclass, fields, replace
+from itertools import product
 from typing import Any, Self
 
+import numpy as np
+import pandas as pd
+
 from brittle.core.errors import BrittleError, some_of
+from brittle.data.splits import HUMP, SPLITS, as_text, split_columns, split_folders, split_of
 
 IMAGE_NAMES = ("image", "images", "img", "imgs", "x", "data", "pixel_values")
 LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class", "cls", "category")
 NO_LABELS = "none"
-SPLITS = {
-    "train": "train", "training": "train",
-    "validation": "validation", "valid": "validation", "val": "validation",
-    "test": "test", "testing": "test", "t10k": "test",
-}  # fmt: skip
-SHARD = re.compile(r"(.*?)[-_.]?\d+-of-(\d+).*")
+ALL = "all"
 
 
 @dataclass(frozen=True)
@@ -50,36 +49,75 @@ class Choices:
         usual = [column for column in columns if column.casefold() in LABEL_NAMES]
         return _pick(name, "label", self.label_column, columns, own or usual or likely)
 
-    def part(self, name: object, parts: Sequence[str]) -> tuple[str, list[str]]:
+    def part(
+        self, name: object, parts: Sequence[str], or_all: bool = False
+    ) -> tuple[str, list[str]]:
         """Pick a split, and note it if the data's only held-out one was taken unasked."""
         if self.split is not None:
-            found = [self.split] if self.split in parts else []
-            found = found or [part for part in parts if _words(self.split) <= _words(part)]
+            found = self.named(parts)
         else:
             trained = [part for part in parts if split_of(part) == "train"]
             found = [part for part in parts if part not in trained] or trained
         if len(found) != 1 or (self.split is None and len(parts) > 1 and not split_of(found[0])):
             problem = "several splits" if found else f"no split {self.split!r}"
-            raise BrittleError(
-                f"{name} has {problem}. Pick one with --split: {some_of(list(parts), 30)}."
-            )
+            listed = some_of(list(parts), 30) + (f", or {ALL}" if or_all else "")
+            raise BrittleError(f"{name} has {problem}. Pick one with --split: {listed}.")
         others = [part for part in parts if part != found[0]]
         note = f"The split {found[0]} was read, and not {some_of(others)}. --split picks another."
         return found[0], [note] if others and self.split is None else []
 
-    def shards(self, name: object, files: Sequence[str]) -> tuple[list[str], list[str]]:
-        """The files of one split, with any notes."""
-        groups: dict[str, list[str]] = {}
-        for file in sorted(files, key=_natural):
-            groups.setdefault(_group(PurePosixPath(file)), []).append(file)
-        part, notes = self.part(name, list(groups))
-        return groups[part], [*notes, *_missing_shards(groups, part), *_joined(groups[part])]
+    def named(self, parts: Sequence[str]) -> list[str]:
+        """The parts that `split` names: in full, by some of their words, or by synonyms."""
+        if self.split is None or self.split in parts:
+            return [part for part in parts if part == self.split]
+        for synonyms, fits in product(({}, SPLITS), (set.__eq__, set.issubset)):
+            wanted = _words(self.split, synonyms)
+            if wanted and (found := [p for p in parts if fits(wanted, _words(p, synonyms))]):
+                return found
+        return []
+
+    def rows(
+        self, name: object, table: pd.DataFrame, paths: Sequence[str] = ()
+    ) -> tuple[list[int] | None, list[str]]:
+        """The rows of one split, by a column or else by their folders. None if there are no splits.
+
+        The table has a row for each image, and its columns but for the images and labels.
+        """
+        if self.split == ALL:
+            return list(range(len(table))), []
+        heading, equals, value = (self.split or "").partition("=")
+        columns = [
+            as_text(own) for key, own in table.items() if key.casefold() == heading.casefold()
+        ]
+        if equals and columns:
+            return replace(self, split=value)._rows(name, columns[0])
+        if not (columns := split_columns(table) or split_folders(paths)):
+            return None, []
+        # Columns that name their splits go before those that number them, such as folds.
+        columns = [own for own in columns if any(map(split_of, own.unique()))] or columns
+        if len({_training(column) for column in columns}) > 1:
+            headings = [column.name for column in columns]
+            raise BrittleError(
+                f"In {name}, the columns {some_of(headings)} split the rows differently. Pick with "
+                f"--split COLUMN=VALUE, or take every row with --split {ALL}."
+            )
+        return self._rows(name, max(columns, key=pd.Series.nunique))
+
+    def _rows(self, name: object, splits: pd.Series) -> tuple[list[int], list[str]]:
+        parts = sorted(splits.unique())
+        if self.split is None and {split_of(part) for part in parts} == {"train"}:
+            raise BrittleError(
+                f"The column {splits.name!r} of {name} marks every row as training data. "
+                f"To measure on those rows, pass --split {ALL}."
+            )
+        part, notes = self.part(f"{name} (by its {splits.name!r})", parts, or_all=True)
+        return np.flatnonzero(splits == part).tolist(), notes
 
 
-def split_of(name: str) -> str:
-    """`train`, `validation` or `test` if the name says so, or nothing."""
-    words = re.findall(r"t10k|[a-z]+", name.casefold())
-    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), "")
+def _training(splits: pd.Series) -> tuple[Any, ...]:
+    """Which rows are for training, or how they are grouped if the column doesn't say."""
+    trained = [part for part in splits.unique() if split_of(part) == "train"]
+    return tuple(splits.isin(trained) if any(map(split_of, splits.unique())) else splits)
 
 
 def _pick(
@@ -94,38 +132,6 @@ def _pick(
     raise BrittleError(f"{name} {problem}. Pick with --{what}-column: {some_of(choices, 30)}.")
 
 
-def _words(name: str) -> set[str]:
-    return {SPLITS.get(word, word) for word in re.findall(r"[^\W_]+", name.casefold())}
-
-
-def _natural(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
-
-
-def _group(file: PurePosixPath) -> str:
-    """A shard's name without its number, or its folder if the name tells of no split."""
-    stem = file.name.partition(".")[0]
-    if shard := SHARD.fullmatch(file.name):
-        return str(file.parent / shard[1])
-    return str(file.parent / re.sub(r"[-_]?\d+$", "", stem) if split_of(stem) else file.parent)
-
-
-def _joined(files: Sequence[str]) -> list[str]:
-    """Name the files of a split if they differ by more than a number, as separate sets would."""
-    if len({re.sub(r"\d+", "", file) for file in files}) < 2 or all(map(SHARD.fullmatch, files)):
-        return []
-    return [
-        f"The files {some_of(files, 4)} were read as one set. If they aren't, give one of them."
-    ]
-
-
-def _missing_shards(groups: Mapping[str, list[str]], part: str) -> list[str]:
-    shard, count = SHARD.fullmatch(groups[part][0]), len(groups[part])
-    if shard and count > int(shard[2]):
-        raise BrittleError(
-            f"{part} has {count} shards, though their names count {int(shard[2])}. Remove any that "
-            "are left from an earlier version."
-        )
-    if shard and count < int(shard[2]):
-        return [f"Only {count} of {int(shard[2])} shards are there, so classes may be missing."]
-    return []
+def _words(name: str, synonyms: Mapping[str, str]) -> set[str]:
+    words = re.findall(r"[^\W_]+", HUMP.sub(" ", name).casefold())
+    return {synonyms.get(word, word) for word in words}

@@ -63,6 +63,8 @@ def _as_sampled(dataset: Any, numbers: Mapping[str, int]) -> Mapping[str, int]:
     pairs = {(Path(file).parent.name, number) for file, number in dataset.samples}
     sampled, disagreeing = dict(pairs), pairs - numbers.items()
     if disagreeing and len(sampled) == len(pairs) and sampled.keys() <= numbers.keys():
+        if list(numbers.items()) == [(name, n) for n, name in enumerate(sorted(numbers))]:
+            return {}  # it is as ImageFolder made it, so the samples were renumbered on purpose
         name, number = min(disagreeing)
         raise BrittleError(
             f"The dataset's class_to_idx gives {name!r} the number {numbers[name]}, but its "
@@ -72,10 +74,7 @@ def _as_sampled(dataset: Any, numbers: Mapping[str, int]) -> Mapping[str, int]:
 
 
 def name_rows(
-    source: Source,
-    written: Sequence[Any],
-    numberings: Sequence[Numbering],
-    unlabelled: int | None = None,
+    source: Source, written: Sequence[Any], numberings: Sequence[Numbering]
 ) -> list[Label]:
     """Turn each row's number into its class's name, and give the source those classes."""
     labels = [plain_label(label, source.name) for label in written]
@@ -95,6 +94,13 @@ def name_rows(
                 "Check that all parts number them alike."
             )
         return labels
+    numbered = [row for row, label in enumerate(labels) if isinstance(label, int) and label != -1]
+    if unnamed := [labels[row] for row in numbered if labels[row] not in numberings[row]]:
+        if agree:
+            return labels  # the names are left from other labels
+        raise BrittleError(
+            f"The label {unnamed[0]} is not among the dataset's own classes, in {source.name}."
+        )
     if agree:
         source.classes, source.numbers = names, {name: number for number, name in pairs}
     else:
@@ -102,14 +108,10 @@ def name_rows(
         source.notes.append(
             f"The parts of {source.name} number their classes differently, so labels go by name."
         )
-    for row, (label, numbering) in enumerate(zip(labels, numberings, strict=True)):
-        if isinstance(label, int) and label != unlabelled:
-            if label not in numbering:
-                raise BrittleError(
-                    f"The label {label} is not among the dataset's own classes, in {source.name}."
-                )
-            labels[row] = numbering[label]
-    return labels
+    return [
+        numbering.get(label, label) if isinstance(label, int) else label
+        for label, numbering in zip(labels, numberings, strict=True)
+    ]
 
 
 def plain_label(value: Any, where: str = "the data") -> Label:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from brittle.core.errors import BrittleError
+
 USUAL_BITS = (1, 8, 10, 12, 14, 16)
 
 
@@ -32,11 +34,16 @@ class Depth:
             self.brightest = max(high, self.brightest or 0)
         return levels.astype(np.float32) / np.float32(2**bits - 1)
 
-    def fit(self) -> list[str]:
-        """Take the least usual depth that holds every level met, and return a note of it."""
-        self.bits = next(bits for bits in USUAL_BITS if (self.brightest or 0) < 2**bits)
-        note = (
-            f"The brightest pixel found is {self.brightest:g}, so the images are read as "
-            f"{self.bits}-bit, with {2**self.bits - 1} as white. --bit-depth sets another range."
-        )
-        return [note] if self.bits < 16 else []
+    def settle(self, is_array: bool) -> None:
+        """Take the depth that the levels met leave no doubt of, or ask for it."""
+        brightest = self.brightest or 0
+        least = next(bits for bits in USUAL_BITS if brightest < 2**bits)
+        # An array's type declares no range, so one that runs to 1 or nearly to 255 is plain.
+        if least < 16 and not (is_array and least <= 8 and brightest >= 2 ** (least - 1)):
+            raise BrittleError(
+                f"The images aren't stored in 8 bits, and the brightest pixel found is "
+                f"{brightest:g}, so it isn't plain which value is white. Give the one that your "
+                f"models were trained with: --bit-depth {least} for {2**least - 1}, or "
+                "--bit-depth 16 for 65535."
+            )
+        self.bits = least

@@ -6,7 +6,6 @@ from importlib import resources
 from pathlib import Path
 
 from brittle.core.errors import BrittleError, some_of
-from brittle.data.choices import split_of
 from brittle.data.source import FileSource, Item
 
 # HEIC and JPEG XL are here so that a photograph Pillow can't read is named, not passed over.
@@ -61,19 +60,10 @@ def open_folder(folder: Path, files: list[Path] | None = None) -> FileSource:
         Item(path.as_posix(), path.parts[0] if classes else None, str(folder / path))
         for path in paths
     ]
-    sheets = [name for name in others if name.endswith(".csv") and "/" not in name]
-    notes = [
-        f"{sheet} was not read. If it holds the images' labels, give it as the data."
-        for sheet in sheets
-    ]
-    notes += passed_over([name for name in others if name not in sheets])
-    if classes and all(split_of(name) or name.casefold() == "images" for name in classes):
-        notes.append(
-            f"The folders {some_of(classes)} are taken for classes. If they aren't, give the "
-            "folder that holds the class folders, or a label sheet."
-        )
     kind = "class folders" if classes else "folder"
-    return FileSource(name=str(folder), kind=kind, items=items, classes=tuple(classes), notes=notes)
+    return FileSource(
+        name=str(folder), kind=kind, items=items, classes=tuple(classes), notes=passed_over(others)
+    )
 
 
 def _walk(folder: Path) -> Iterator[Path]:

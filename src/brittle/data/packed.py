@@ -18,13 +18,16 @@ from pathlib import Path
 from typing import IO, ClassVar
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from PIL import Image
 
 from brittle.core import limits
 from brittle.core.errors import BrittleError, gist
+from brittle.data.choices import Choices
 from brittle.data.pixels import view
 from brittle.data.source import Item, Label, Source
+from brittle.data.splits import split_of
 
 DAMAGE = (
     OSError, EOFError, ValueError, pa.ArrowException, pickle.UnpicklingError, tarfile.TarError,
@@ -74,18 +77,45 @@ def scratch_file(owner: object) -> IO[bytes]:
     return file
 
 
-def list_rows(source: Source, labels: Sequence[Label], ids: Sequence[str] = ()) -> None:
+def list_rows(
+    source: Source,
+    labels: Sequence[Label],
+    ids: Sequence[str] = (),
+    rows: Sequence[int] | None = None,
+) -> None:
     """Give the source an item for each row, less those without a label if others have one."""
     check_count(source.name, len(labels))
+    if set(labels) == {-1, 1}:
+        raise BrittleError(
+            f"The labels of {source.name} are -1 and 1, but -1 marks a row without a label. "
+            "Number the classes from 0, as the model's outputs are."
+        )
     items = [
-        Item(ids[row] if ids else str(row), None if label == -1 else label, row)
-        for row, label in enumerate(labels)
+        Item(ids[row] if ids else str(row), None if labels[row] == -1 else labels[row], row)
+        for row in (range(len(labels)) if rows is None else rows)
     ]
     source.items = [item for item in items if item.label is not None] or items
     if left_out := len(items) - len(source.items):
         source.notes.append(f"Rows without a label were left out: {left_out} of {len(items)}.")
-    names = {item.label for item in source.items if isinstance(item.label, str)}
+    names = {label for label in labels if isinstance(label, str)}  # a split may lack a class
     source.classes = source.classes or tuple(sorted(names))
+
+
+def list_split(
+    source: Source,
+    labels: Sequence[Label],
+    table: pd.DataFrame,
+    choices: Choices,
+    ids: Sequence[str] = (),
+    part: str = "",
+) -> None:
+    """List the rows of one split, by the table's columns. `part` names all the rows together."""
+    rows, notes = choices.rows(source.name, table, ids)
+    if rows is None and choices.split and not choices.named([part]):
+        only = f", which has only the split {part}" if split_of(part) else ""
+        raise BrittleError(f"--split doesn't apply to {source.name}{only}.")
+    source.notes += notes
+    list_rows(source, labels, ids, rows)
 
 
 @dataclass(kw_only=True)

@@ -1,22 +1,26 @@
 """Parquet files of images, as Hugging Face's `datasets` writes them."""
 
 import json
+import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from brittle.core.errors import BrittleError, some_of
-from brittle.data.choices import Choices
+from brittle.data.choices import ALL, Choices
 from brittle.data.classes import Numbering, name_rows, numbering_of
-from brittle.data.packed import PackedSource, check_bytes, check_count, list_rows, reading
+from brittle.data.packed import PackedSource, check_bytes, check_count, list_split, reading
+from brittle.data.splits import is_split_heading
 
 BATCH_ROWS = 32
 BUFFER_BYTES = 2**20  # without a buffer, PyArrow reads a whole row group at once
+NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(kw_only=True)
@@ -33,44 +37,75 @@ class ParquetSource(PackedSource):
                         yield _content(cell, self.files[shard])
 
 
-def open_parquet(name: str, files: Sequence[Path], choices: Choices) -> ParquetSource:
-    with reading(files[0], "a parquet file"), _open(files[0]) as table:
-        image, label = _columns(files[0], table.schema_arrow, choices)
-    counts, written, numberings = [], list[Any](), list[Numbering]()
-    for file in files:
+def open_parquet(
+    name: str, files: Mapping[Path, dict[str, str]], choices: Choices, part: str
+) -> ParquetSource:
+    """Open files, each with the columns that its folders add, as `label=3/` does."""
+    counts, numberings, tables = [], list[Numbering](), []
+    first, columns = next(iter(files)), None
+    for file, partitions in files.items():
         with reading(file, "a parquet file"), _open(file) as table:
-            if _columns(file, table.schema_arrow, choices) != (image, label):
-                raise BrittleError(f"{file} has other columns than {files[0]}. Give one of them.")
+            schema = table.schema_arrow
+            image, label = own = _columns(file, schema, list(partitions), choices)
+            if own != (columns := columns or own):
+                raise BrittleError(f"{file} has other columns than {first}. Give one of them.")
             counts.append(count := table.metadata.num_rows)
             check_count(file, count)
             check_count(name, sum(counts))
             _check_sizes(file, table.metadata)
-            written += table.read([label]).column(0).to_pylist() if label else [None] * count
-            numberings += [numbering_of(_names(table.schema_arrow, label))] * count
+            tables.append(_values(table, label, choices).assign(**_typed(partitions)))
+            numberings += [numbering_of(_names(schema, label))] * count
     source = ParquetSource(
         name=name, kind="parquet", items=[], files=list(files), counts=counts, column=image
     )
-    list_rows(source, name_rows(source, written, numberings, unlabelled=-1))
+    values = pd.concat(tables, ignore_index=True)
+    written = values.pop(label).tolist() if label else [None] * len(values)
+    written = [None if pd.isna(value) else value for value in written]
+    list_split(source, name_rows(source, written, numberings), values, choices, part=part)
     return source
+
+
+def _values(table: pq.ParquetFile, label: str | None, choices: Choices) -> pd.DataFrame:
+    """The labels, and the columns that may tell each row's split."""
+    schema = table.schema_arrow
+    keys = [field.name for field in schema if _holds_labels(field.type)]
+    keys = [key for key in keys if key == label or choices.split != ALL]
+    values = table.read(keys).to_pandas(ignore_metadata=True)
+    for key in keys:
+        if key != label and (names := _names(schema, key)):
+            values[key] = values[key].map(dict(enumerate(names)))
+    return values.reindex(range(table.metadata.num_rows))
+
+
+def _typed(partitions: dict[str, str]) -> dict[str, Any]:
+    return {
+        key: None if text == NULL else int(text) if re.fullmatch(r"-?\d+", text) else text
+        for key, text in partitions.items()
+    }
 
 
 def _open(file: Path) -> pq.ParquetFile:
     return pq.ParquetFile(file, buffer_size=BUFFER_BYTES, pre_buffer=False)
 
 
-def _columns(file: Path, schema: pa.Schema, choices: Choices) -> tuple[str, str | None]:
+def _columns(
+    file: Path, schema: pa.Schema, partitions: list[str], choices: Choices
+) -> tuple[str, str | None]:
     if not (images := [field.name for field in schema if _holds_files(field.type)]):
         raise BrittleError(
             f"{file} has no column of image files, only {some_of(schema.names)}. "
             "With `datasets`, cast the images' column to Image() before saving."
         )
     labels = [field.name for field in schema if _holds_labels(field.type)]
+    labels += [key for key in partitions if key not in labels]
     lists = [field.name for field in schema if field.name not in (*images, *labels)]
     if lists and not (labels or choices.label_column):
         raise BrittleError(
             f"{file} has no column with one class for each image, only {some_of(lists)}. "
             "To go without labels, pass --label-column none."
         )
+    if not choices.label_column:
+        labels = [column for column in labels if not is_split_heading(column)]
     named = [column for column in labels if _names(schema, column)]
     return choices.image(file, images), choices.label(file, labels, named)
 

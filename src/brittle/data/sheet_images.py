@@ -6,14 +6,24 @@ from functools import cache
 from pathlib import Path
 
 from brittle.core.errors import BrittleError, some_of
-from brittle.data.choices import split_of
 from brittle.data.folders import is_hidden, is_image
+from brittle.data.splits import split_of
 
 PROBES = 20  # rows that are looked for in each folder
 
 
-def find_images(sheet: Path, ids: Sequence[str], split: str | None) -> list[Path]:
-    """The file of each id. One that isn't found keeps its name, and is reported as unreadable."""
+def find_images(
+    sheet: str,
+    folder: Path,
+    ids: Sequence[str],
+    split: str,
+    given: str | None = None,
+    by_column: bool = False,
+) -> list[Path]:
+    """The file of each id. One that isn't found keeps its name, and is reported as unreadable.
+
+    The rows' `split` chooses among folders with the same ids, unless the folder is `given`.
+    """
 
     @cache
     def by_stem(folder: Path) -> dict[str, list[Path]]:
@@ -34,15 +44,17 @@ def find_images(sheet: Path, ids: Sequence[str], split: str | None) -> list[Path
     def holds(folder: Path, probes: Sequence[str]) -> bool:
         return any(find(folder / name).is_file() for name in probes)
 
-    folder = sheet.parent
-    if split is not None:
-        if not (folder := folder / split).is_dir():
+    if given is not None:
+        if not (folder := folder / given).is_dir():
             raise BrittleError(
-                f"--split names the folder of a sheet's images, but {folder} is none."
+                f"{sheet} has no column of splits, so --split names the folder of its images. "
+                f"But {folder} is none."
             )
     elif not holds(folder, ids):
         probes = ids[:: -(-len(ids) // PROBES)]
-        folder = _one(sheet, [below for below in _below(folder) if holds(below, probes)])
+        found = [below for below in _below(folder) if holds(below, probes)]
+        names = [below.relative_to(folder).as_posix() for below in found]
+        folder /= _one(sheet, names, split, by_column) if names else ""
     return [find(folder / name) for name in ids]
 
 
@@ -52,15 +64,15 @@ def _below(folder: Path) -> list[Path]:
     return children + [below for child in children for below in sorted(child.glob("*/"))]
 
 
-def _one(sheet: Path, folders: list[Path]) -> Path:
+def _one(sheet: str, folders: list[str], split: str, by_column: bool) -> str:
     """Choose among folders with the same ids: train.csv goes with train/, and never with test/."""
-    names = {folder.relative_to(sheet.parent).as_posix(): folder for folder in folders}
-    own = split_of(sheet.stem.replace("Labels", " labels"))
-    alike = [name for name in names if own and split_of(name) == own]
-    alike = alike or [name for name in names if not (own and split_of(name))]
-    if names and len(alike) != 1:
+    alike = [name for name in folders if split and split_of(name) == split]
+    alike = alike or [name for name in folders if not (split and split_of(name))]
+    if len(folders) == 1 and (by_column or "train" not in (split, split_of(folders[0]))):
+        alike = folders
+    if len(alike) != 1:
+        fix = "Write one of these before its paths" if by_column else "Pick with --split"
         raise BrittleError(
-            f"It isn't plain which folder holds the images of {sheet}. "
-            f"Pick with --split: {some_of(list(names))}."
+            f"It isn't plain which folder holds the images of {sheet}. {fix}: {some_of(folders)}."
         )
-    return names[alike[0]] if names else sheet.parent
+    return alike[0]

@@ -41,7 +41,7 @@ def select_images(source: Source, settings: Settings, store: RunStore) -> Select
     found = survey(source, new)
     if bit_depth is None and source.depth.brightest is not None:
         survey(source, order[len(asked) : DEPTH_IMAGES])
-        source.notes += source.depth.fit()
+        source.depth.settle(is_array=source.kind == "arrays")
         bit_depth = source.depth.bits
     # New images go to the end of the run's order, and a command works on a start of that order.
     count = len(asked) - len(found.unreadable)
