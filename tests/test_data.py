@@ -165,6 +165,13 @@ def test_a_bad_sheet_gets_its_cause(content, message):
         open_source("labels.csv")
 
 
+def test_a_whole_number_has_one_spelling():
+    cells = ["1E+01", "1.000000000000000000e+01", "10", "1.5E+00", "1e1"]
+    rows = [f"{row}.png,{cell}" for row, cell in enumerate(cells)]
+    Path("labels.csv").write_text("\n".join(["image,label", *rows]), encoding="utf-8")
+    assert open_source("labels.csv").classes == ("1.5E+00", "10", "1e1")
+
+
 def test_a_line_break_inside_quotes_is_a_space():
     Path("labels.csv").write_text('image,label,note\na.png,"great\ndane","x,\ny, z"\nb.png,pug,')
     assert [item.label for item in open_source("labels.csv").items] == ["great dane", "pug"]

@@ -471,6 +471,7 @@ def test_corrupted_arrays_that_cannot_be_used_get_their_cause():
         ("train.csv", "image_id,label", "{0}.png,{1}", "train_images"),
         ("trainLabels.csv", "Id;Category;Usage", "{0};{1};Public", "train/train"),
         ("train.csv", ",id,file_name,target", "{0},x{0},{0}.png,{1}", "train"),
+        ("labels.csv", "id,class_name,remarks", "{0}.0,{1},blurred", "."),
         ("labels.csv", "name,label", "{0},{1}", "."),
         ("labels.csv", "id,name,category", "x{0},{0}.png,{1}", "."),
         ("labels.csv", "photo,class", "{0}.png,{1}", "."),

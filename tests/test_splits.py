@@ -90,6 +90,7 @@ def test_every_kind_of_table_gives_its_held_out_rows(form, columns):
         {"is_training_image": either(0, 1)},
         {"isTest": either("yes", "no")},
         {"validation": either(1.0, 0.0)},
+        {"validation": either("1E+00", "0E+00")},
         {"test": either("x", "")},
         {"is_train": either(0, 1), "is_val": either(1, 0)},
         {"split": either("val", "train"), "is_valid": HELD, "fold": [0, 1] * 6},
@@ -124,7 +125,7 @@ def test_other_columns_take_no_row_away(columns):
         ({"Usage": ["PublicTest", "PrivateTest", "Training"] * 4}, "private_test", "PublicTest"),
         ({"is_valid": either("WAHR", "FALSCH")}, "--split: falsch, wahr", "WAHR"),
         ({"set": ["test", "val", "train"] * 4}, "--split: test, train, val", "test"),
-        ({"split": ["test", "", "train"] * 4}, r"--split: \(blank\), test, train", "test"),
+        ({"split": ["test", "", "train"] * 4}, "line 3, has no 'split'", "test"),
         (
             {"old_split": either("train", "test"), "split": either("test", "train")},
             "old_split, split .*--split COLUMN=VALUE",
@@ -136,6 +137,13 @@ def test_splits_that_leave_a_choice_are_refused_and_the_setting_picks(columns, m
     with pytest.raises(BrittleError, match=message):
         opened(sheet(**columns))
     assert has_rows("labels.csv", HELD, split=split)
+
+
+def test_rows_that_are_picked_by_another_column_are_still_held_out():
+    old = np.arange(12) < 7
+    data = sheet(is_valid=HELD, Camera=np.where(old, "old", "new"))
+    assert has_rows(data, HELD & old, split="camera=old")
+    assert has_rows(data, ~HELD, split="is_valid=False")
 
 
 def test_training_rows_alone_and_an_image_on_both_sides_are_refused():
@@ -229,6 +237,8 @@ def test_a_dataset_dict_and_a_class_label_of_splits():
     coded.to_parquet("set.parquet")
     assert has_rows(coded, HELD)
     assert has_rows("set.parquet", HELD)
+    flagged = whole.add_column("is_valid", HELD).with_format("torch")
+    assert has_rows(flagged, HELD)
 
 
 @pytest.mark.parametrize("labels", [LABELS.tolist(), [f"a {name}" for name in NAMED]])

@@ -129,7 +129,7 @@ def _pick_images(name: str, arrays: Arrays, choices: Choices) -> tuple[str, Choi
     if splits and (choices.split or not choices.image_column):
         split, notes = choices.part(name, splits)
         images = [key for key in images if split_of(key) == split]
-        choices = replace(choices, split=ALL)
+        choices = replace(choices, split=ALL) if len(splits) > 1 else choices
     return choices.image(name, images), choices, notes
 
 
@@ -157,7 +157,8 @@ def _source(
     splits = {
         heading: arrays[k][:].astype(str)
         for heading, k in own.items()
-        if is_split_heading(heading) and arrays[k].shape == (len(images),) and arrays[k] != labels
+        if is_split_heading(heading) and choices.split != ALL
+        if arrays[k].shape == (len(images),) and arrays[k] != labels
     }
     named = name_rows(source, written, [numbering_of(names)] * len(written))
     list_split(source, named, pd.DataFrame(splits, range(len(images))), choices, part=key)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from brittle.core.errors import BrittleError, some_of
-from brittle.data.splits import HUMP, SPLITS, as_text, split_columns, split_folders, split_of
+from brittle.data.splits import BLANK, HUMP, SPLITS, as_text, split_columns, split_folders, split_of
 
 IMAGE_NAMES = ("image", "images", "img", "imgs", "x", "data", "pixel_values")
 LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class", "cls", "category")
@@ -86,11 +86,15 @@ class Choices:
         if self.split == ALL:
             return list(range(len(table))), []
         heading, equals, value = (self.split or "").partition("=")
-        columns = [
-            as_text(own) for key, own in table.items() if key.casefold() == heading.casefold()
-        ]
-        if equals and columns:
-            return replace(self, split=value)._rows(name, columns[0])
+        if equals and (named := [key for key in table if key.casefold() == heading.casefold()]):
+            column = table[named].iloc[:, :1]
+            rows, _ = replace(self, split=value)._rows(name, as_text(column.iloc[:, 0]))
+            if split_columns(column):
+                return rows, []
+            held, notes = replace(self, split=None).rows(name, table, paths)
+            if held is not None and not (rows := sorted({*rows} & {*held})):
+                raise BrittleError(f"No held-out row of {name} has {self.split}.")
+            return rows, notes
         if not (columns := split_columns(table) or split_folders(paths)):
             return None, []
         # Columns that name their splits go before those that number them, such as folds.
@@ -109,6 +113,12 @@ class Choices:
             raise BrittleError(
                 f"The column {splits.name!r} of {name} marks every row as training data. "
                 f"To measure on those rows, pass --split {ALL}."
+            )
+        if self.split is None and BLANK in parts:
+            row = f"{splits.index.name or 'row'} {(splits == BLANK).idxmax()}"
+            raise BrittleError(
+                f"{name}, {row}, has no {splits.name!r}. Fill it or delete the row, or pick with "
+                f"--split: {some_of(parts, 30)}, or {ALL}."
             )
         part, notes = self.part(f"{name} (by its {splits.name!r})", parts, or_all=True)
         return np.flatnonzero(splits == part).tolist(), notes

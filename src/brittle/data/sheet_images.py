@@ -7,6 +7,7 @@ from pathlib import Path
 
 from brittle.core.errors import BrittleError, some_of
 from brittle.data.folders import is_hidden, is_image
+from brittle.data.sheet_text import plain_cell
 from brittle.data.splits import split_of
 
 PROBES = 20  # rows that are looked for in each folder
@@ -36,7 +37,8 @@ def find_images(
     def find(path: Path) -> Path:
         if is_image(path) or path.is_file():
             return path
-        if len(files := by_stem(path.parent).get(path.name, [path])) > 1:
+        stems = by_stem(path.parent)
+        if len(files := stems.get(path.name) or stems.get(plain_cell(path.name), [path])) > 1:
             names = " or ".join(sorted(file.name for file in files))
             raise BrittleError(f"In {sheet}, {path.name!r} may be {names}. Write its suffix.")
         return files[0]

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -71,6 +73,14 @@ def read_table(sheet: Path, text: str, header: Header) -> pd.DataFrame:
         rows[first] = [cell.replace("\n", " ") for cell in (cells + [""] * width)[:width]]
     table = pd.DataFrame(list(rows.values()), list(rows), header.cells, dtype=object)
     return table.rename_axis("line")
+
+
+def plain_cell(cell: str) -> str:
+    """Write a whole number plainly, where a spreadsheet has 3.0, 3,00 or 3E+00."""
+    if not re.fullmatch(r"\d+([.,]0{1,2}|([.,]\d+)?[eE]\+\d\d)", cell):
+        return cell
+    number = Decimal(cell.replace(",", "."))
+    return str(int(number)) if number == int(number) else cell
 
 
 def _is_closed(lines: list[str], delimiter: str) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from brittle.data.sheet_text import plain_cell
+
 SPLITS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
@@ -61,8 +63,8 @@ def is_split_heading(heading: str) -> bool:
 def as_text(column: pd.Series) -> pd.Series:
     """A column's cells in lower case, with 1.0 as 1."""
     cells = column.astype("string").fillna("")
-    plain = {cell: HUMP.sub("_", cell.strip()).lower() or BLANK for cell in cells.unique()}
-    return cells.map({cell: re.sub(r"^(\d+)[.,]0+$", r"\1", text) for cell, text in plain.items()})
+    plain = {cell: HUMP.sub("_", plain_cell(cell.strip())).lower() for cell in cells.unique()}
+    return cells.map(plain).replace("", BLANK)
 
 
 def split_columns(table: pd.DataFrame) -> list[pd.Series]:

@@ -13,12 +13,14 @@ from brittle.core.errors import BrittleError
 from brittle.data.choices import LABEL_NAMES, Choices
 from brittle.data.folders import is_image
 from brittle.data.sheet_images import find_images
+from brittle.data.sheet_text import plain_cell
 from brittle.data.source import FileSource, Item
 from brittle.data.splits import split_columns, split_of, words
 
 IMAGE_HEADING = re.compile(r"(image|img|file)?[ _-]?(id|name|file|filename|path)?|fname|id_code")
 LABEL_WORDS = {*LABEL_NAMES, "classes", "truth", "gt", "diagnosis", "grade", "level", "digit"}
 LABEL_WORDS |= {"species", "breed", "has", "is"}
+LABEL_HEADING = re.compile(r"(true |gt )?(label|class|category|target)( (id|idx|index|name))?")
 MODEL_OUTPUT = re.compile(r"score|pred|prob|conf|logit")
 NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?%?")
 
@@ -95,6 +97,7 @@ def label_column(name: str, table: pd.DataFrame, choices: Choices) -> str | None
     columns = [key for key in columns if key not in splits]
     likely = [key for key in columns if not IMAGE_HEADING.fullmatch(key) or key == "name"]
     likely = [key for key in likely if key != "name"] or likely
+    likely = [key for key in likely if LABEL_HEADING.fullmatch(" ".join(words(key)))] or likely
     if len(likely) == 1 and not _holds_classes(likely[0], table[likely].iloc[:, 0]):
         likely = []
     return choices.label(name, columns, likely)
@@ -113,9 +116,7 @@ def rows_of(name: str, table: pd.DataFrame, image: str, label: str | None) -> li
         if list(table.columns).count(column) > 1:
             raise BrittleError(f"{name} has two columns called {column!r}. Keep one.")
     paths = [cell and posixpath.normpath(cell.replace("\\", "/")) for cell in table[image]]
-    labels: list[str | None] = [None] * len(table)
-    if label:  # spreadsheets write 3 as 3.0
-        labels = [re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", cell) for cell in table[label]]
+    labels = map(plain_cell, table[label]) if label else [None] * len(table)
     return list(map(Row, table.index, paths, labels))
 
 
