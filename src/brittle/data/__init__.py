@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from brittle.core.errors import BrittleError, did_you_mean, some_of
 from brittle.core.naming import is_dataset_id
 from brittle.data.array_files import array_name
@@ -15,7 +13,6 @@ from brittle.data.choices import Choices
 from brittle.data.cifar import is_cifar, open_cifar
 from brittle.data.cifar_c import open_released_arrays, released_arrays
 from brittle.data.folders import files_under, is_image, open_sample
-from brittle.data.frames import open_frame
 from brittle.data.image_folders import check_sheets, open_image_folder
 from brittle.data.imagenet_c import open_released, released_folders
 from brittle.data.memory import open_memory
@@ -33,7 +30,9 @@ def open_source(data: Any, choices: Choices | None = None) -> Source:
     if data is None or isinstance(data, Source):
         choices.allow("the built-in images")
         return data or open_sample()
-    if isinstance(data, pd.DataFrame):
+    if hasattr(data, "iloc") and data.ndim == 2:  # a DataFrame; pandas is slow to import
+        from brittle.data.frames import open_frame
+
         return open_frame(data, choices)
     if not isinstance(data, str | os.PathLike):
         return open_memory(data, choices)

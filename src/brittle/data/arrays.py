@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -161,7 +160,7 @@ def _source(
         if arrays[k].shape == (len(images),) and arrays[k] != labels
     }
     named = name_rows(source, written, [numbering_of(names)] * len(written))
-    list_split(source, named, pd.DataFrame(splits, range(len(images))), choices, part=key)
+    list_split(source, named, splits, choices, part=key)
     return source
 
 

@@ -4,13 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pandas as pd
 
 from brittle.core.errors import BrittleError, some_of
 from brittle.data.splits import BLANK, HUMP, SPLITS, as_text, split_columns, split_folders, split_of
+
+if TYPE_CHECKING:
+    from pandas import Series
 
 IMAGE_NAMES = ("image", "images", "img", "imgs", "x", "data", "pixel_values")
 LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class", "cls", "category")
@@ -77,14 +79,17 @@ class Choices:
         return []
 
     def rows(
-        self, name: object, table: pd.DataFrame, paths: Sequence[str] = ()
+        self, name: object, table: Any, paths: Sequence[str] = ()
     ) -> tuple[list[int] | None, list[str]]:
-        """The rows of one split, by a column or else by their folders. None if there are no splits.
+        """The rows of one split, by a column or else by their folders. None stands for all of them.
 
-        The table has a row for each image, and its columns but for the images and labels.
+        The table is anything that `pandas.DataFrame` takes, without the images and the labels.
         """
+        import pandas as pd
+
         if self.split == ALL:
-            return list(range(len(table))), []
+            return None, []
+        table = pd.DataFrame(table)
         heading, equals, value = (self.split or "").partition("=")
         if equals and (named := [key for key in table if key.casefold() == heading.casefold()]):
             column = table[named].iloc[:, :1]
@@ -95,8 +100,9 @@ class Choices:
             if held is not None and not (rows := sorted({*rows} & {*held})):
                 raise BrittleError(f"No held-out row of {name} has {self.split}.")
             return rows, notes
-        if not (columns := split_columns(table) or split_folders(paths)):
-            return None, []
+        if not (columns := split_columns(table)):
+            folders = split_folders(paths)
+            return self._rows(name, pd.Series(folders, name="folder")) if folders else (None, [])
         # Columns that name their splits go before those that number them, such as folds.
         columns = [own for own in columns if any(map(split_of, own.unique()))] or columns
         if len({_training(column) for column in columns}) > 1:
@@ -105,9 +111,9 @@ class Choices:
                 f"In {name}, the columns {some_of(headings)} split the rows differently. Pick with "
                 f"--split COLUMN=VALUE, or take every row with --split {ALL}."
             )
-        return self._rows(name, max(columns, key=pd.Series.nunique))
+        return self._rows(name, max(columns, key=lambda column: column.nunique()))
 
-    def _rows(self, name: object, splits: pd.Series) -> tuple[list[int], list[str]]:
+    def _rows(self, name: object, splits: "Series") -> tuple[list[int], list[str]]:
         parts = sorted(splits.unique())
         if self.split is None and {split_of(part) for part in parts} == {"train"}:
             raise BrittleError(
@@ -124,7 +130,7 @@ class Choices:
         return np.flatnonzero(splits == part).tolist(), notes
 
 
-def _training(splits: pd.Series) -> tuple[Any, ...]:
+def _training(splits: "Series") -> tuple[Any, ...]:
     """Which rows are for training, or how they are grouped if the column doesn't say."""
     trained = [part for part in splits.unique() if split_of(part) == "train"]
     return tuple(splits.isin(trained) if any(map(split_of, splits.unique())) else splits)

@@ -6,11 +6,9 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-import pandas as pd
-
 from brittle.core import limits
 from brittle.core.errors import BrittleError, some_of
-from brittle.data.choices import NO_LABELS, Choices
+from brittle.data.choices import ALL, NO_LABELS, Choices
 from brittle.data.folders import is_image, open_folder
 from brittle.data.sheets import open_sheet
 from brittle.data.source import FileSource, Source
@@ -35,11 +33,11 @@ def open_image_folder(folder: Path, files: list[Path], choices: Choices) -> File
         check_sheets(folder, files, source)
     # Each class may have its own train/ and test/.
     inside = [item.id.partition("/")[2] for item in source.items]
-    rows, notes = choices.rows(folder, pd.DataFrame(index=range(len(inside))), inside)
-    if rows is None:
-        choices.allow(folder, "label_column")
-    else:
+    rows, notes = choices.rows(folder, {}, inside)
+    if rows is not None:
         source.items, source.notes = [source.items[row] for row in rows], notes + source.notes
+    elif choices.split != ALL:
+        choices.allow(folder, "label_column")
     if choices.label_column == NO_LABELS:
         source.items = [replace(item, label=None) for item in source.items]
         source.kind, source.classes = "folder", ()

@@ -15,16 +15,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import IO, ClassVar
+from typing import IO, Any, ClassVar
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 from PIL import Image
 
 from brittle.core import limits
 from brittle.core.errors import BrittleError, gist
-from brittle.data.choices import Choices
+from brittle.data.choices import ALL, Choices
 from brittle.data.pixels import view
 from brittle.data.source import Item, Label, Source
 from brittle.data.splits import split_of
@@ -104,14 +103,14 @@ def list_rows(
 def list_split(
     source: Source,
     labels: Sequence[Label],
-    table: pd.DataFrame,
+    table: Any,
     choices: Choices,
     ids: Sequence[str] = (),
     part: str = "",
 ) -> None:
     """List the rows of one split, by the table's columns. `part` names all the rows together."""
     rows, notes = choices.rows(source.name, table, ids)
-    if rows is None and choices.split and not choices.named([part]):
+    if rows is None and choices.split not in (None, ALL) and not choices.named([part]):
         only = f", which has only the split {part}" if split_of(part) else ""
         raise BrittleError(f"--split doesn't apply to {source.name}{only}.")
     source.notes += notes

@@ -6,9 +6,8 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -17,6 +16,9 @@ from brittle.data.choices import ALL, Choices
 from brittle.data.classes import Numbering, name_rows, numbering_of
 from brittle.data.packed import PackedSource, check_bytes, check_count, list_split, reading
 from brittle.data.splits import is_split_heading
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 BATCH_ROWS = 32
 BUFFER_BYTES = 2**20  # without a buffer, PyArrow reads a whole row group at once
@@ -41,6 +43,8 @@ def open_parquet(
     name: str, files: Mapping[Path, dict[str, str]], choices: Choices, part: str
 ) -> ParquetSource:
     """Open files, each with the columns that its folders add, as `label=3/` does."""
+    import pandas as pd
+
     counts, numberings, tables = [], list[Numbering](), []
     first, columns = next(iter(files)), None
     for file, partitions in files.items():
@@ -65,7 +69,7 @@ def open_parquet(
     return source
 
 
-def _values(table: pq.ParquetFile, label: str | None, choices: Choices) -> pd.DataFrame:
+def _values(table: pq.ParquetFile, label: str | None, choices: Choices) -> "DataFrame":
     """The labels, and the columns that may tell each row's split."""
     schema = table.schema_arrow
     keys = [field.name for field in schema if _holds_labels(field.type)]

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
-
-import pandas as pd
+from typing import TYPE_CHECKING, NamedTuple
 
 from brittle.core import limits
 from brittle.core.errors import BrittleError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 HEADER_WITHIN = 20  # rows; a title may stand above the header
 HeaderTest = Callable[[list[str], list[str]], bool]  # sees a row and the next
@@ -57,8 +58,10 @@ def records(sheet: Path, text: str, delimiter: str) -> Iterator[tuple[int, int, 
         raise BrittleError(f"{sheet}, line {first}: {error}. Is a quote not closed?") from None
 
 
-def read_table(sheet: Path, text: str, header: Header) -> pd.DataFrame:
+def read_table(sheet: Path, text: str, header: Header) -> "DataFrame":
     """The rows below the header, by their line numbers."""
+    import pandas as pd
+
     rows, width, lines = {}, len(header.cells), text.split("\n")
     for first, last, cells in records(sheet, text, header.delimiter):
         if first <= header.line:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
-
-import pandas as pd
+from typing import TYPE_CHECKING
 
 from brittle.data.sheet_text import plain_cell
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
 
 SPLITS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
@@ -60,14 +62,14 @@ def is_split_heading(heading: str) -> bool:
     return bool(SPLIT_HEADING.fullmatch(plain) or FLAG_HEADING.fullmatch(plain))
 
 
-def as_text(column: pd.Series) -> pd.Series:
+def as_text(column: "Series") -> "Series":
     """A column's cells in lower case, with 1.0 as 1."""
     cells = column.astype("string").fillna("")
     plain = {cell: HUMP.sub("_", plain_cell(cell.strip())).lower() for cell in cells.unique()}
     return cells.map(plain).replace("", BLANK)
 
 
-def split_columns(table: pd.DataFrame) -> list[pd.Series]:
+def split_columns(table: "DataFrame") -> list["Series"]:
     """Each row's split, once for every column that tells it. Flags count as one column."""
     found, flags = [], []
     for heading, column in table.items():
@@ -89,11 +91,11 @@ def split_columns(table: pd.DataFrame) -> list[pd.Series]:
     return [*found, _flagged(flags)] if flags else found
 
 
-def _flagged(flags: list[pd.Series]) -> pd.Series:
+def _flagged(flags: list["Series"]) -> "Series":
     """Each row's split by flags such as `is_valid`. A row that is flagged as training is so."""
     kinds = [split_of(flag.name) for flag in flags]
     rest = "train" if "train" not in kinds else "test" if len(flags) == 1 else BLANK
-    splits = pd.Series(rest, flags[0].index, name=flags[0].name)
+    splits = flags[0].map(lambda _: rest)
     for flag in flags:  # a blank means no, unless other cells say no
         if any(TRUTH.get(value) is False for value in flag.unique()):
             splits[flag == BLANK] = BLANK
@@ -102,12 +104,12 @@ def _flagged(flags: list[pd.Series]) -> pd.Series:
     return splits
 
 
-def split_folders(paths: Sequence[str]) -> list[pd.Series]:
+def split_folders(paths: Sequence[str]) -> list[str]:
     """Each file's split, if all lie in folders such as `train` and `test`."""
-    folders = pd.Series([path.rpartition("/")[0] for path in paths], name="folder")
+    folders = [path.rpartition("/")[0] for path in paths]
     splits = {
         folder: next((part.lower() for part in folder.split("/") if is_split(part)), "")
-        for folder in folders.unique()
+        for folder in set(folders)
     }
     kinds = set(map(split_of, splits.values()))
-    return [folders.map(splits)] if len(kinds) > 1 and all(kinds) else []
+    return [splits[folder] for folder in folders] if len(kinds) > 1 and all(kinds) else []

@@ -5,17 +5,18 @@ import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-import pandas as pd
+from typing import TYPE_CHECKING, NamedTuple
 
 from brittle.core.errors import BrittleError
-from brittle.data.choices import LABEL_NAMES, Choices
+from brittle.data.choices import ALL, LABEL_NAMES, Choices
 from brittle.data.folders import is_image
 from brittle.data.sheet_images import find_images
 from brittle.data.sheet_text import plain_cell
 from brittle.data.source import FileSource, Item
 from brittle.data.splits import split_columns, split_of, words
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
 
 IMAGE_HEADING = re.compile(r"(image|img|file)?[ _-]?(id|name|file|filename|path)?|fname|id_code")
 LABEL_WORDS = {*LABEL_NAMES, "classes", "truth", "gt", "diagnosis", "grade", "level", "digit"}
@@ -32,7 +33,7 @@ class Row(NamedTuple):
 
 
 def open_table(
-    name: str, folder: Path, table: pd.DataFrame, choices: Choices, kind: str = "label sheet"
+    name: str, folder: Path, table: "DataFrame", choices: Choices, kind: str = "label sheet"
 ) -> FileSource:
     """Open a table of text, whose paths start from the folder and whose index names its rows."""
     choices.allow(name, "split", "image_column", "label_column")
@@ -50,7 +51,8 @@ def open_table(
 
     ids = [row.image for row in rows]
     if picked is None:
-        files = find_images(name, folder, ids, own_split, choices.split)
+        given = None if choices.split == ALL else choices.split
+        files = find_images(name, folder, ids, own_split, given)
     else:
         splits = split_columns(table.iloc[picked].drop(columns=[image, label or image]))
         part = next(filter(None, (split_of(column.iloc[0]) for column in splits)), "")
@@ -76,7 +78,7 @@ def headings(cells: Sequence[str]) -> list[str]:
     return [cell for cell in cells if cell and not cell.startswith("unnamed: ")]
 
 
-def _image_column(name: str, table: pd.DataFrame, choices: Choices) -> str:
+def _image_column(name: str, table: "DataFrame", choices: Choices) -> str:
     columns = list(dict.fromkeys(headings(table.columns)))
     if choices.image_column or "image" in columns:
         return choices.image(name, columns)
@@ -88,7 +90,7 @@ def _image_column(name: str, table: pd.DataFrame, choices: Choices) -> str:
     return choices.image(name, found or columns)
 
 
-def label_column(name: str, table: pd.DataFrame, choices: Choices) -> str | None:
+def label_column(name: str, table: "DataFrame", choices: Choices) -> str | None:
     """The column with a usual heading, or else the only one that can be taken for classes."""
     columns = list(dict.fromkeys(headings(table.columns)))
     if choices.label_column or set(columns) & set(LABEL_NAMES):
@@ -103,7 +105,7 @@ def label_column(name: str, table: pd.DataFrame, choices: Choices) -> str | None
     return choices.label(name, columns, likely)
 
 
-def _holds_classes(heading: str, column: pd.Series) -> bool:
+def _holds_classes(heading: str, column: "Series") -> bool:
     """Names are checked against the model's later. Numbers could be anything, such as a score."""
     if MODEL_OUTPUT.search(heading):
         return False
@@ -111,7 +113,7 @@ def _holds_classes(heading: str, column: pd.Series) -> bool:
     return not numbers or bool(LABEL_WORDS & set(words(heading)))
 
 
-def rows_of(name: str, table: pd.DataFrame, image: str, label: str | None) -> list[Row]:
+def rows_of(name: str, table: "DataFrame", image: str, label: str | None) -> list[Row]:
     for column in (image, label):
         if list(table.columns).count(column) > 1:
             raise BrittleError(f"{name} has two columns called {column!r}. Keep one.")

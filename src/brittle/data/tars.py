@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from brittle.core.errors import BrittleError, some_of
 from brittle.data.choices import Choices
 from brittle.data.classes import plain_label
@@ -72,7 +70,7 @@ def open_tars(name: str, files: Sequence[Path], choices: Choices, part: str) -> 
         name=name, kind="WebDataset", items=[], files=list(files), counts=counts, spans=spans
     )
     source.notes += passed_over(others)
-    list_split(source, labels, pd.DataFrame(values), choices, ids, part)
+    list_split(source, labels, values, choices, ids, part)
     return source
 
 
