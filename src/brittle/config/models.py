@@ -40,6 +40,23 @@ def _lower(value: Any) -> Any:
 
 Layout = Annotated[Literal["nchw", "nhwc", "rgb", "bgr"], BeforeValidator(_lower)]
 
+ORDERS = ("text", "natural", "numeric", "from-0", "from-1")
+
+
+def _as_order(value: Any) -> Any:
+    if isinstance(value, str) and value not in ORDERS:
+        value = [label.strip() for label in value.split(",")]
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple) and len(set(map(str, value))) == len(value) > 1:
+        return tuple(map(str, value))
+    if value not in ORDERS:
+        raise ValueError(f"write {', '.join(ORDERS)}, or each output's label once")
+    return value
+
+
+# How labels go to outputs: by one of the ORDERS, or as each output's label.
+ClassOrder = Annotated[str | tuple[str, ...], BeforeValidator(_as_order)]
+
 
 class ModelSpec(Options):
     """One model's options."""
@@ -53,6 +70,7 @@ class ModelSpec(Options):
     size: Size | None = None
     channels: Literal[1, 3] | None = None
     classes: tuple[str, ...] | None = None
+    class_order: ClassOrder | None = None
     family: Literal["vit", "mixer", "cnn"] | None = None
     group: str | None = Field(None, exclude=True)  # it changes no record, so names no folder
     weights_key: str | None = None

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from brittle.config.models import ModelSpec, model_specs
+from brittle.config.models import ClassOrder, ModelSpec, model_specs
 from brittle.config.options import Commas, Options
 from brittle.config.threats import is_auto, threat_settings
 from brittle.core import limits
+from brittle.core.decoding import Alpha, Exif
 from brittle.core.errors import BrittleError, gist
 from brittle.core.naming import is_dataset_id
 from brittle.core.radii import Norm
@@ -31,6 +32,10 @@ class Settings(Options):
     limit: PositiveInt | None = None
     size: Size | None = None
     crop: float | None = Field(None, ge=0.1, le=1)
+    squash: bool = False
+    alpha: Alpha | None = None
+    exif: Exif | None = None
+    class_order: ClassOrder | None = None
     seed: int = 0
     batch_size: PositiveInt | None = None
     device: str | None = None

@@ -5,12 +5,15 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+from brittle.config.models import ClassOrder
 from brittle.core import imagenet
 from brittle.core.errors import BrittleError, did_you_mean, some_of
 from brittle.data.source import Label, Source
 
 SYNSET = re.compile(r"n\d{8}(?![^\W_])", re.IGNORECASE)  # alone, or as in n01440764_tench
+NUMBER = re.compile(r"-?\d+")
 AGREEING = 0.9  # the share of names in the same place that shows two lists to have one order
 
 
@@ -19,7 +22,7 @@ class LabelMap:
     outputs: dict[Label, int]
     method: str
     class_names: tuple[str, ...]
-    assumed: bool = False
+    assumed: bool = False  # nothing says that the model's outputs are in this order
 
     @property
     def used(self) -> list[int]:
@@ -40,8 +43,50 @@ def map_labels(source: Source, model: str, outputs: int, classes: Sequence[str] 
         raise BrittleError(" ".join([str(error), *source.notes])) from None
 
 
+def map_in_order(source: Source, model: str, names: Sequence[str], order: ClassOrder) -> LabelMap:
+    """Match the labels to the outputs, which have these `names`, as `class_order` says."""
+    labels = _labels(source)
+    if order in ("from-0", "from-1"):
+        written = {label: source.numbers.get(str(label), label) for label in labels}
+        if words := [repr(x) for x in labels if not NUMBER.fullmatch(str(written[x]))]:
+            raise BrittleError(f"The class order {order} is for numbers, not {some_of(words, 3)}.")
+        first = int(order[-1])
+        numbers = _by_number(list(written.values()), model, len(names), first)
+        outputs: dict[Label, int] = {label: numbers[written[label]] for label in labels}
+        return LabelMap(outputs, f"by number, counting from {first}", tuple(names))
+    how = "the order given"
+    if isinstance(order, str):
+        how = f"{order} order"
+        try:
+            order = tuple(sorted(source.classes or map(str, labels), key=SORT_KEYS[order]))
+        except ValueError:
+            raise BrittleError("The class order numeric is for labels that are numbers.") from None
+    if len(order) != len(names):
+        raise BrittleError(
+            f"{model} has {len(names)} outputs, but {how} has {len(order)} classes. Give each "
+            "output's label as 'class_order'."
+        )
+    place = {name: output for output, name in enumerate(order)}
+    if unknown := [repr(label) for label in labels if str(label) not in place]:
+        raise BrittleError(f"The 'class_order' of {model} lacks {some_of(unknown, 3)}.")
+    outputs = {label: place[str(label)] for label in labels}
+    return LabelMap(outputs, f"in {how} ({some_of(order, 4)})", order)
+
+
+def _labels(source: Source) -> list[str | int]:
+    return list(dict.fromkeys(item.label for item in source.items if item.label is not None))
+
+
+def _natural(name: str) -> list[str | int]:
+    """Sort type2 before type10, and ignore case, as timm does."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
+
+
+SORT_KEYS: dict[str, Any] = {"text": str, "natural": _natural, "numeric": float}
+
+
 def _map(source: Source, model: str, outputs: int, classes: Sequence[str] | None) -> LabelMap:
-    labels = list(dict.fromkeys(item.label for item in source.items if item.label is not None))
+    labels = _labels(source)
     presumed = classes is None and outputs == 1000
     names = tuple(classes or (imagenet.names() if presumed else map(str, range(outputs))))
     if not labels:
@@ -50,9 +95,12 @@ def _map(source: Source, model: str, outputs: int, classes: Sequence[str] | None
     index = _NameIndex(names)
     texts = [label for label in labels if isinstance(label, str)]
     all_named = classes is not None and len(texts) == len(labels) and all(map(index.find, texts))
-    words = [str(label) for label in labels if not re.fullmatch(r"-?\d+", str(label))]
+    words = [str(label) for label in labels if not NUMBER.fullmatch(str(label))]
     # A dataset's folders 0, 1, 10, 2 are its classes 0 to 3, and its model was trained on those.
     numbered = source.kind == "dataset" or bool(source.numbers)
+    # Folders such as 0, 90, 180 and 270 can't be the numbers of four outputs.
+    if source.kind == "class folders" and not words:
+        numbered = not all(0 <= int(label) < outputs for label in labels)
     own_numbers = numbered and classes is None and len(source.classes) == outputs
     # Numbers with gaps were chosen to be some model's outputs.
     if classes is None and set(source.numbers.values()) != set(range(len(source.numbers))):
@@ -60,7 +108,10 @@ def _map(source: Source, model: str, outputs: int, classes: Sequence[str] | None
         own: dict[Label, int] = {x: numbers[source.numbers.get(str(x), x)] for x in labels}
         return LabelMap(own, "by the data's own class_to_idx", names)
     if not (all_named or words or own_numbers):
-        return LabelMap(_by_number(labels, model, outputs), "by number", names)
+        return LabelMap(_by_number(labels, model, outputs), "by number", names, classes is None)
+    if _has_stale_names(source, labels, index):
+        stale: dict[Label, int] = {label: source.numbers[str(label)] for label in labels}
+        return LabelMap(stale, "by number, since the data names other classes", names)
     if classes is None and 0 < 2 * len(words) < len(labels):
         raise BrittleError(
             f"Most labels are numbers, but not {some_of([repr(word) for word in words], 3)}. "
@@ -90,6 +141,13 @@ def _map(source: Source, model: str, outputs: int, classes: Sequence[str] | None
     return LabelMap(mapped, method + (", in ImageNet's standard order" if presumed else ""), names)
 
 
+def _has_stale_names(source: Source, labels: Sequence[str | int], index: "_NameIndex") -> bool:
+    """Whether the data names more classes than the model has, but its numbers all fit the model."""
+    outputs = len(index.names)
+    fit = all(source.numbers.get(str(label), outputs) < outputs for label in labels)
+    return fit and len(source.numbers) > outputs and not any(index.find(str(x)) for x in labels)
+
+
 def _only_renamed(source: Source, index: "_NameIndex") -> bool:
     """Whether the data has as many classes as the model, and no name at another output."""
     found = ((number, index.find(name)) for name, number in source.numbers.items())
@@ -111,16 +169,23 @@ def _placed(source: Source, index: "_NameIndex") -> dict[Label, int]:
     }
 
 
-def _by_number(labels: Sequence[str | int], model: str, outputs: int) -> dict[Label, int]:
-    numbers: dict[Label, int] = {label: int(label) for label in labels}
-    low, high = min(numbers.values()), max(numbers.values())
-    if low < 0 or high >= outputs:
-        fix = "Do they count from 1?" if low > 0 and high == outputs else "Is it the right model?"
+def _by_number(
+    labels: Sequence[str | int], model: str, outputs: int, first: int = 0
+) -> dict[Label, int]:
+    low, high = min(map(int, labels)), max(map(int, labels))
+    if low < first or high >= outputs + first:
+        fix = "Is it the right model?"
+        if first:
+            fix = "They can't count from 1."
+        elif low > 0 and high == outputs:
+            fix = "If they count from 1, pass --class-order from-1."
+        elif len(labels) == outputs:
+            fix = "If they are names, pass --class-order numeric, or text if it was trained so."
         raise BrittleError(
             f"The labels run from {low} to {high}, but {model} has outputs 0 to {outputs - 1}. "
             + fix
         )
-    return numbers
+    return {label: int(label) - first for label in labels}
 
 
 def _plain(name: str) -> str:

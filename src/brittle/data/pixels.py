@@ -4,16 +4,19 @@ import io
 import math
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from brittle.core import limits
+from brittle.core.decoding import Decoding
 from brittle.core.errors import BrittleError
 from brittle.core.resizing import Resize
 from brittle.data.depth import Depth
@@ -23,6 +26,19 @@ PHOTO_CROP = 0.875
 ROUNDING = 1e-4  # how far outside [0, 1] a pixel may lie and still be taken for rounding
 BITS_PER_SAMPLE = 258  # the TIFF tag
 TOO_LARGE = f"it is larger than the limit of {limits.IMAGE_PIXELS // 10**6} megapixels"
+ORIENTATION = ExifTags.Base.Orientation
+AMBIGUITY = "brittle.ambiguity"  # its key in a decoded image's `info`
+
+
+class Ambiguity(NamedTuple):
+    """How an image may be decoded otherwise."""
+
+    settings: set[str]  # those of `Decoding` that change it
+    decoded: Callable[[Decoding], Image.Image]
+
+
+def ambiguity_of(image: Image.Image | Tensor) -> Ambiguity | None:
+    return None if isinstance(image, Tensor) else image.info.get(AMBIGUITY)
 
 
 def decode(content: bytes) -> Image.Image:
@@ -62,12 +78,14 @@ def _deep_colour(high: ImageFile.ImageFile, low: ImageFile.ImageFile, depth: Dep
         tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
         for tile in low.tile
     ]
-    upper, lower = (np.array(ImageOps.exif_transpose(image)) for image in (high, low))
+    upper, lower = np.array(high), np.array(low)
     shares = depth.shares(256 * upper[..., :3].astype(np.uint16) + lower[..., :3])
     if depth.bits == 16:
         return high
     upper[..., :3] = np.round(255 * shares)
-    return Image.fromarray(upper)
+    scaled = Image.fromarray(upper)
+    scaled.getexif()[ORIENTATION] = high.getexif().get(ORIENTATION, 1)
+    return scaled
 
 
 def read_image(file: Path) -> Image.Image:
@@ -82,16 +100,30 @@ def read_image(file: Path) -> Image.Image:
 
 def as_viewed(image: Image.Image, depth: Depth | None = None) -> Image.Image:
     """Convert an image to upright 8-bit grey or RGB, with any transparency laid over white."""
+    decoded = partial(_decoded, image, depth or Depth())
+    viewed, settings = decoded(Decoding()), set()
+    if image.getexif().get(ORIENTATION) in range(2, 9):
+        settings.add("exif")
+    if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
+        settings.add("alpha")
+    viewed.info[AMBIGUITY] = Ambiguity(settings, decoded) if settings else None
+    return viewed
+
+
+def _decoded(image: Image.Image, depth: Depth, decoding: Decoding) -> Image.Image:
     declared = 12 if getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE) == (12,) else None
-    image = ImageOps.exif_transpose(image)
+    if decoding.exif == "apply":
+        image = ImageOps.exif_transpose(image)
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers with no set range")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
-        shares = (depth or Depth()).shares(np.asarray(image), declared)
+        shares = depth.shares(np.asarray(image), declared)
         image = Image.fromarray(np.round(255 * shares).astype(np.uint8))
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        if decoding.alpha != "drop":
+            image = Image.alpha_composite(Image.new("RGBA", image.size, decoding.alpha), image)
     return image.convert(mode)
 
 
@@ -120,8 +152,11 @@ class ImageSpace:
     shape: tuple[int, int, int]
     crop: float
     resize: Resize = Resize()  # noqa: RUF009 (it is frozen)
+    decoding: Decoding = Decoding()  # noqa: RUF009
 
     def pixels(self, image: Image.Image | Tensor) -> Tensor:
+        if self.decoding != Decoding() and (ambiguity := ambiguity_of(image)):
+            image = ambiguity.decoded(self.decoding)
         if isinstance(image, Tensor) and image.shape == self.shape and not self.resize.always:
             return image.float().clamp(0, 1)
         from torchvision.transforms import functional

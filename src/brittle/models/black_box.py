@@ -1,9 +1,11 @@
 """Models that can only be asked: ONNX files and plain Python callables."""
 
+import ast
 import hashlib
 import mmap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,20 @@ from torch import Tensor, nn
 
 from brittle.core.access import Access
 from brittle.core.errors import BrittleError
-from brittle.models.classifier import Checkpoint
+from brittle.core.resizing import Resize
+from brittle.models.classifier import PUBLISHED, Checkpoint
 from brittle.models.lent import Lent
+from brittle.models.metadata import classes_in, normalisers_in
 from brittle.models.outputs import parts_of
+from brittle.models.preprocessing import Preprocessing
 
 ONNX_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
+# The mean and std of each Image.NominalPixelRange in ONNX's own metadata.
+RANGES = {
+    "normalized_0_1": (0, 1),
+    "normalized_1_1": (0.5, 0.5),
+    "nominalrange_0_255": (0, 1 / 255),
+}
 
 
 class BlackBox(nn.Module):
@@ -123,5 +134,40 @@ def from_onnx(file: Path) -> Checkpoint:
         checkpoint.digest = hashlib.file_digest(content, "sha256").hexdigest()
         with mmap.mmap(content.fileno(), 0, access=mmap.ACCESS_READ) as graph:
             checkpoint.quantised = graph.find(b"DynamicQuantize") >= 0
-    checkpoint.caution = "An ONNX file doesn't say how it was normalised, so it gets plain pixels."
+    checkpoint.is_stock = True
+    _read_metadata(checkpoint, loaded.session.get_modelmeta().custom_metadata_map)
     return checkpoint
+
+
+def _read_metadata(checkpoint: Checkpoint, texts: Mapping[str, str]) -> None:
+    """Take what the exporter says of the outputs' names and of the input."""
+    entries: dict[str, Any] = {key.casefold(): text.casefold() for key, text in texts.items()}
+    for key, text in texts.items():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            entries[key.casefold()] = ast.literal_eval(text)
+    checkpoint.saved_classes = classes_in(entries)
+    size = entries.get("imgsz", entries.get("input_size"))
+    match [size, size] if isinstance(size, int) else size:
+        case [*_, int(height), int(width)] if min(height, width) > 3:
+            checkpoint.size = checkpoint.size or (height, width)
+
+    by_metadata = "its ONNX metadata"
+    if scale := RANGES.get(str(entries.get("image.nominalpixelrange"))):
+        checkpoint.mean, checkpoint.std = scale[:1], scale[1:]
+        checkpoint.normalised_by = by_metadata
+        checkpoint.stated |= {"mean"}
+    for _, _, normaliser in normalisers_in(entries):  # not stated, since the graph may apply it
+        checkpoint.mean, checkpoint.std = normaliser
+        checkpoint.normalised_by = by_metadata
+    if (order := entries.get("image.bitmappixelformat")) in ("rgb8", "bgr8"):
+        checkpoint.bgr = order == "bgr8"
+        checkpoint.stated |= {"layout"}
+
+    crop = entries.get("crop_pct")
+    if (entries.get("author"), entries.get("task")) == ("ultralytics", "classify"):
+        crop, checkpoint.normalised_by, checkpoint.stated = 1, by_metadata, PUBLISHED
+    if isinstance(crop, int | float) and 0.1 <= crop <= 1:
+        interpolation = "bicubic" if entries.get("interpolation") == "bicubic" else "bilinear"
+        resize = Resize(interpolation=interpolation, always=True)
+        checkpoint.preprocessing = Preprocessing(crop, resize)
+        checkpoint.stated |= {"crop"}

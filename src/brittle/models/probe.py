@@ -74,6 +74,7 @@ def add_probe(backbone: Checkpoint, head: Any, key: str | None, output: Any) -> 
         network=Probe(network, layer, output),
         origin=f"{backbone.origin} with the head {getattr(head, 'name', 'Linear')}",
         classes=None,
+        saved_classes=None,
         digest=f"{backbone.digest} {output}",
         notes=[*backbone.notes, *filter(None, notes)],
     )

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from brittle.core.errors import BrittleError, gist, some_of
+from brittle.models.classifier import Checkpoint
+from brittle.models.metadata import Normaliser, classes_in, normalisers_in
 from brittle.models.weights_file import WeightsFile, read_weights
 
 State = dict[str, Any]
@@ -17,6 +20,7 @@ State = dict[str, Any]
 # DataParallel, torch.compile, FSDP and activation checkpointing may wrap any inner part.
 WRAPPER = re.compile(r"\.(module|_orig_mod|_\w+_wrapped_module)(?=\.)")
 AUXILIARY = re.compile(r"aux", re.IGNORECASE)  # heads that only training uses
+TRAINING = re.compile(r"criterion|loss|metric", re.IGNORECASE)  # tensors that change no answer
 RAW = ("state_dict", "model_state_dict", "model")  # sets under these keys are named first
 TOP = "."  # the 'weights_key' of a set that is under no key
 
@@ -25,14 +29,54 @@ class Misfit(Exception):
     """Why some tensors aren't the network's."""
 
 
+@dataclass
+class Beside:
+    """What a weights file holds beside the network's own tensors."""
+
+    file: str
+    notes: list[str] = field(default_factory=list)
+    classes: tuple[str, ...] | None = None
+    normalisers: dict[Normaliser, str] = field(default_factory=dict)  # each with its mean's key
+    is_layer: bool = False  # the normaliser was saved as a part of the model
+    unused: list[str] = field(default_factory=list)  # other tensors that were saved as such parts
+
+    def add_to(self, checkpoint: Checkpoint, normalised: bool) -> None:
+        """`normalised` says that the user gave a mean and std, which win over the file's."""
+        checkpoint.notes += self.notes
+        checkpoint.saved_classes = self.classes
+        if self.unused:
+            problem = (
+                f"{self.file} also holds tensors that the network has no place for: "
+                f"{some_of(self.unused, 4)}."
+            )
+            if not normalised:
+                raise BrittleError(
+                    f"{problem} If the model needs them, give all of it as FILE.py:FUNCTION. If "
+                    "they only normalise its input, or do nothing, give 'mean' and 'std' in its "
+                    "options."
+                )
+            checkpoint.notes.append(f"{problem} They are left out.")
+        if normalised or not self.normalisers:
+            return
+        if len(self.normalisers) > 1:
+            raise BrittleError(
+                f"{self.file} holds normalisers that differ: "
+                f"{some_of(list(self.normalisers.values()), 4)}. Give 'mean' and 'std' in its "
+                "options."
+            )
+        (((checkpoint.mean, checkpoint.std), key),) = self.normalisers.items()
+        checkpoint.normalised_by = f"{key} in its weights file"
+        checkpoint.stated |= {"mean"} if self.is_layer else set()
+
+
 def load_weights(
     network: nn.Module,
     path: Path,
     key: str | None,
     removed: tuple[str, ...],
     shaped_for: Callable[[State], nn.Module] | None = None,
-) -> tuple[nn.Module, list[str]]:
-    """Return the network, or the variant of it that the tensors call for, loaded, with notes."""
+) -> tuple[nn.Module, Beside]:
+    """Return the network, or the variant of it that the tensors call for, loaded."""
     file, shaped_for = read_weights(path), shaped_for or (lambda _: network)
     states = _states(file, network, removed)
     fitting, misfits = {}, {}
@@ -57,8 +101,9 @@ def load_weights(
     network = shaped_for(fitting[place])
     _load(network, fitting[place])
     used = {id(value) for state in fitting.values() for value in state.values()}
-    notes = [choice_note(file, fitting, place), _unused_note(file, fitting[place], used)]
-    return network, [note for note in notes if note]
+    beside = _beside(file, fitting[place], used)
+    beside.notes += filter(None, [choice_note(file, fitting, place)])
+    return network, beside
 
 
 def pick(file: WeightsFile, states: dict[str, State], key: str | None) -> str:
@@ -179,21 +224,24 @@ def _parameters_alone(
             yield place, state
 
 
-def _unused_note(file: WeightsFile, state: State, used: set[int]) -> str:
-    """Name what was saved in one dict with the network, such as a wrapper's normalisation."""
+def _beside(file: WeightsFile, state: State, used: set[int]) -> Beside:
     loaded = {id(value) for value in state.values()}
     homes = {file.homes[name] for name, value in file.tensors.items() if id(value) in loaded}
-    unused = [
-        f"{name} = {', '.join(f'{x:.4g}' for x in value.flatten().tolist())}"
-        if value.numel() == 3
-        else name
+    rest = {name: value for name, value in file.entries.items() if id(value) not in used}
+    # The tensors that were saved in one dict with the network, as a wrapper's own are.
+    parts = [
+        name
         for name, value in file.tensors.items()
-        if file.homes[name] in homes and id(value) not in used and value.is_floating_point()
+        if name in rest and file.homes[name] in homes and value.is_floating_point()
     ]
-    if not unused:
-        return ""
-    return (
-        f"{file.path.name} also holds tensors that the network has no place for: "
-        f"{some_of(unused, 4, '; ')}. If they normalise its input, give 'mean' and 'std' in its "
-        "options. If they are layers, give the whole model as FILE.py:FUNCTION."
-    )
+    beside = Beside(file.path.name, classes=classes_in(rest))
+    has_its_own = any(normalisers_in(state))
+    for mean, std, normaliser in normalisers_in(rest):
+        is_layer = mean in parts
+        # A single number elsewhere may be any statistic of the training.
+        if not has_its_own and (is_layer or len(normaliser.mean) == 3):
+            beside.normalisers.setdefault(normaliser, mean)
+            beside.is_layer |= is_layer
+            parts = [name for name in parts if name not in (mean, std)]
+    beside.unused = [name for name in parts if not TRAINING.search(name)]
+    return beside

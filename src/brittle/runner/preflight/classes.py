@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from brittle.config.models import ClassOrder
 from brittle.core.access import Access
 from brittle.core.errors import BrittleError
-from brittle.data.labels import LabelMap
+from brittle.data.labels import LabelMap, map_in_order
 from brittle.data.source import Source
 from brittle.models.restriction import Restriction
 from brittle.runner.cache import ModelCache
@@ -15,14 +16,22 @@ from brittle.studies.task import LoadedModel
 
 
 def match_labels(loaded: LoadedModel, context: RunContext) -> LabelMap:
-    name, classes, outputs = (
-        loaded.module.name,
-        loaded.module.checkpoint.classes,
-        loaded.outputs.classes,
-    )
+    name, checkpoint, outputs = loaded.module.name, loaded.module.checkpoint, loaded.outputs.classes
+    source, classes, saved = context.reader.source, checkpoint.classes, checkpoint.saved_classes
     if classes and len(classes) != outputs:
         raise BrittleError(f"{name} has {outputs} outputs, but {len(classes)} class names.")
-    return map_with_background(context.reader.source, name, outputs, classes)
+    if not classes and saved and len(saved) <= outputs:  # a fine-tuned head may keep its width
+        classes = (*saved, *(f"output {n}" for n in range(len(saved), outputs)))
+    if source.labelled and (order := class_order(name, context)):
+        return map_in_order(source, name, classes or list(map(str, range(outputs))), order)
+    return map_with_background(source, name, outputs, classes)
+
+
+def class_order(name: str, context: RunContext) -> ClassOrder | None:
+    """The order in the model's options, or else the command's, or else the folder's."""
+    settings, manifest = context.settings, context.store.manifest()
+    stored = manifest.models[name].class_order if manifest and name in manifest.models else None
+    return settings.models[name].class_order or settings.class_order or stored
 
 
 def restricted(loaded: LoadedModel, labels: LabelMap, cache: ModelCache) -> LoadedModel:

@@ -17,15 +17,19 @@ from brittle.remedies.randomness import differ
 from brittle.remedies.remedy import Remedies
 from brittle.remedies.traced import Traced
 from brittle.runner.preflight.chance import chance_diagnosis
-from brittle.runner.preflight.classes import restriction_advice
+from brittle.runner.preflight.classes import class_order, restriction_advice
+from brittle.runner.preflight.misreading import misreading
+from brittle.runner.preflight.readings import TRIAL_IMAGES
 from brittle.runner.preflight.space import space_notes
 from brittle.store.manifest import ModelEntry, Note
 from brittle.store.merging import refuse
+from brittle.store.run import SHARD
 from brittle.studies.context import ModelInfo, RunContext
 from brittle.studies.measurement import Measurement
 from brittle.studies.task import LoadedModel, pixels_of
 
-TRIAL_IMAGES, TIMED_PASSES = 100, 6
+TIMED_PASSES = 6
+IMAGES_A_CLASS = 10  # show a swapped pair; their records serve the run, so they cost nothing
 
 
 def examine(
@@ -53,12 +57,10 @@ def examine(
         model.surrogate is not None and loaded.remedies.without_surrogate
     ):
         remedies["surrogate"] = f"follows the gradient of {checkpoint.surrogate} (BPDA)"
-    if checkpoint.caution:
-        notes.append(f"{checkpoint.caution} Give 'mean' and 'std' in its options to settle this.")
-    if labels.assumed:
+    if checkpoint.is_stock and not ("mean" in checkpoint.stated or labels.outputs):
         notes.append(
-            f"It doesn't name its outputs, so they are matched {labels.method}. "
-            "List its 'classes' in its options to settle this."
+            f"Without labels, nothing can check that it takes the mean {checkpoint.mean} and std "
+            f"{checkpoint.std}. Give 'mean' and 'std' in its options to settle this."
         )
     entry = ModelEntry(
         origin=checkpoint.origin,
@@ -72,6 +74,7 @@ def examine(
         size=checkpoint.size,
         outputs=outputs,
         labels=labels.method,
+        class_order=class_order(model.name, context),
         outputs_in_data=len(set(labels.outputs.values())),
         access=access.name.lower(),
         draws=loaded.remedies.draws,
@@ -118,7 +121,8 @@ def try_clean(loaded: LoadedModel, context: RunContext, clean: Measurement) -> N
     outputs = info.labels.outputs
     if outputs and any(done[item.id] != outputs[item.label] for item in items if item.id in done):
         refuse(store.name, f"in which the same labels went to other outputs of {name}")
-    new = [item for item in items[:TRIAL_IMAGES] if item.id not in done]
+    for_order = min(IMAGES_A_CLASS * len(info.labels.used), SHARD) if info.labels.assumed else 0
+    new = [item for item in items[: max(TRIAL_IMAGES, for_order)] if item.id not in done]
     task = clean.load(context, clean.task(name, new, read=context.reader))
     started = time.perf_counter()
     results = [result for batch in task.run(loaded, task) for result in batch]
@@ -132,13 +136,25 @@ def try_clean(loaded: LoadedModel, context: RunContext, clean: Measurement) -> N
         raise BrittleError(f"{name} gives NaN logits for every image. Check its weights and std.")
     labels, predictions = zip(*judged, strict=True)
     advice = restriction_advice(predictions, info.labels, context.reader.source)
-    if diagnosis := chance_diagnosis(labels, predictions, loaded.outputs.classes):
-        if not context.settings.allow_chance:
-            said = f"{diagnosis} {advice}".strip()
+    chance = chance_diagnosis(labels, predictions, loaded.outputs.classes)
+    if not (chance and context.settings.allow_chance):
+        _check_readings(loaded, context, clean, stored + info.first_records)
+        if chance:
+            said = f"{chance} {advice}".strip()
             raise BrittleError(f"{name}: {said} Pass --allow-chance to go on regardless.")
-        info.entry.notes.append(Note(text=diagnosis, model=name))
-    if advice:
-        info.entry.notes.append(Note(text=advice, model=name))
+    info.entry.notes += [Note(text=text, model=name) for text in (chance, advice) if text]
+
+
+def _check_readings(
+    loaded: LoadedModel, context: RunContext, clean: Measurement, records: list[Record]
+) -> None:
+    """Stop if another reading is clearly more accurate. A resumed run asks only if it has grown."""
+    name, manifest = loaded.module.name, context.store.manifest()
+    tried = manifest.models[name].readings_tried_at if manifest and name in manifest.models else 0
+    is_due = context.reader.source.labelled and len(context.items) > tried
+    if is_due and (found := misreading(loaded, context, clean, records)):
+        raise BrittleError(f"{name}: {found}")
+    context.models[name].entry.readings_tried_at = max(tried, len(context.items))
 
 
 def _family_named(group: str | None) -> str:

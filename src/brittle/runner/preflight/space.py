@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import prod
 from typing import NamedTuple
 
 import torch
 
 from brittle.config.settings import Settings
+from brittle.core.decoding import Decoding
+from brittle.core.errors import BrittleError
 from brittle.core.records import RELEASED
 from brittle.core.resizing import Resize, sides
 from brittle.core.tensors import chunks
 from brittle.data.pixels import PHOTO_CROP, ImageSpace
 from brittle.data.source import Source
-from brittle.data.stream import Survey
+from brittle.data.stream import DARK, Survey
 from brittle.models.classifier import Checkpoint
 from brittle.models.preprocessing import Preprocessing
 from brittle.store.manifest import DataEntry, OwnClean
@@ -22,22 +25,36 @@ from brittle.studies.task import LoadedModel
 
 COST_IMAGES = 100
 USUAL_SHAPE = (3, 224, 224)
+SQUASHED = Resize(fit="squash")
 
 
 class Wanted(NamedTuple):
     """What a model says of its input."""
 
     size: tuple[int, int] | None
+    usual_size: tuple[int, int] | None
     channels: int | None
     preprocessing: Preprocessing | None
 
 
 def wanted_by(checkpoint: Checkpoint, source: Source) -> Wanted:
-    size = checkpoint.size or (None if source.shape else checkpoint.usual_size)
-    return Wanted(size, checkpoint.channels, checkpoint.preprocessing)
+    usual = None if source.shape else checkpoint.usual_size
+    return Wanted(checkpoint.size, usual, checkpoint.channels, checkpoint.preprocessing)
 
 
-def _photographs(source: Source, settings: Settings) -> bool:
+def stated_settings(context: RunContext) -> list[str]:
+    """Which settings for the pixels the user has given, now or to the folder before."""
+    settings, manifest = context.settings, context.store.manifest()
+    stated = {key for key in ("size", "crop", "alpha", "exif") if getattr(settings, key)}
+    stated |= {"crop"} if settings.squash else set()
+    return sorted(stated.union(manifest.data.stated if manifest else ()))
+
+
+def _decoding(settings: Settings, default: Decoding) -> Decoding:
+    return Decoding(alpha=settings.alpha or default.alpha, exif=settings.exif or default.exif)
+
+
+def are_photographs(source: Source, settings: Settings) -> bool:
     """Whether the images come with no preprocessing of their own or of a protocol's."""
     raw = source.crop == PHOTO_CROP or source.kind in ("arrays", "CIFAR")
     return raw and source.kind != "sample" and settings.protocol != "paper"
@@ -51,6 +68,14 @@ def _corrupted_arrays(source: Source) -> bool:
 def new_space(
     settings: Settings, source: Source, survey: Survey, models: Sequence[Wanted]
 ) -> ImageSpace:
+    if 0 < survey.brightest <= DARK and source.depth.brightest is None:
+        raise BrittleError(
+            f"No pixel of {source.name} is above 1/255 of white, as if they were divided by 255 "
+            "twice, so every radius would be 255 times too large. Multiply them by 255. If a "
+            "model was trained on such pixels, give it 'mean' = 0 and 'std' = 255 in its options."
+        )
+    decoding = _decoding(settings, Decoding())
+    own_sizes = survey.sizes_under(decoding)
     channels, height, width = source.shape or USUAL_SHAPE
     if not survey.grey:
         channels = 3
@@ -58,17 +83,27 @@ def new_space(
         channels = 1
     if settings.size or source.size:
         height, width = sides(settings.size or source.size or 0)
-    elif sizes := [model.size for model in models if model.size]:
-        height, width = max(sizes, key=lambda size: size[0] * size[1])
+    else:
+        # Small images of one size were most likely made for the models. Large ones are raw.
+        shared = min(own_sizes) if len(own_sizes) == 1 else None
+        guesses = [model.usual_size or (height, width) for model in models if not model.size]
+        sizes = [model.size for model in models if model.size]
+        if guesses and shared and prod(shared) <= max(map(prod, guesses)):
+            sizes = sizes or [shared]
+        else:
+            sizes += [model.usual_size for model in models if model.usual_size and not model.size]
+        height, width = max(sizes or [(height, width)], key=prod)
 
     crop, resize = settings.crop or source.crop, Resize()
     own = {model.preprocessing for model in models if model.preprocessing}
-    prepared = survey.sizes == {(height, width)}
-    if len(own) == 1 and _photographs(source, settings) and not (settings.crop or prepared):
+    prepared = own_sizes == {(height, width)}
+    if settings.squash:
+        crop, resize = settings.crop or 1.0, SQUASHED
+    elif len(own) == 1 and are_photographs(source, settings) and not (settings.crop or prepared):
         crop, resize = own.pop()
     if height != width and resize.fit == "short_side":
         resize = resize.model_copy(update={"fit": "cover"})
-    return ImageSpace((channels, height, width), crop, resize)
+    return ImageSpace((channels, height, width), crop, resize, decoding)
 
 
 def stored_space(
@@ -77,11 +112,18 @@ def stored_space(
     """The folder's own space, so that a model that joins later meets the same pixels."""
     shape = (data.shape[0], *sides(settings.size or data.shape[1:]))
     check_same(folder, "images of shape", data.shape, shape, "leave out --size")
-    crop = settings.crop or (data.crop if data.resize.always else source.crop)
+    is_kept = data.resize.always or data.resize.fit == "squash" or "crop" in data.stated
+    crop = settings.crop or (data.crop if is_kept else source.crop)
+    if settings.squash and data.resize.fit != "squash":
+        refuse(folder, "whose images aren't squashed", "leave out --squash")
+    if settings.crop and not settings.squash and data.resize == SQUASHED:
+        refuse(folder, "whose images are squashed", "pass --squash")
+    for key, value in _decoding(settings, data.decoding):
+        check_same(folder, f"--{key}", getattr(data.decoding, key), value, f"leave out --{key}")
     check_same(folder, "the crop", data.crop, crop, f"pass --crop {data.crop}")
     if shape[0] == 1 and not survey.grey:
         refuse(folder, "on grey images, which these coloured ones can't join")
-    return ImageSpace(data.shape, data.crop, data.resize)
+    return ImageSpace(data.shape, data.crop, data.resize, data.decoding)
 
 
 def space_notes(checkpoint: Checkpoint, context: RunContext) -> Iterator[str]:
@@ -102,7 +144,7 @@ def space_notes(checkpoint: Checkpoint, context: RunContext) -> Iterator[str]:
             "The folder began with a model's own preprocessing, and keeps it: its images are "
             f"{space.resize.describe(space.crop)}. A new folder gets the paper's."
         )
-    if checkpoint.unmatched and _photographs(context.reader.source, context.settings):
+    if checkpoint.unmatched and are_photographs(context.reader.source, context.settings):
         yield (
             "Brittle can't follow its own library's preprocessing, so its accuracy may differ "
             f"there. The run's images are {space.resize.describe(space.crop)}."
@@ -116,9 +158,11 @@ def preprocessing_cost(loaded: LoadedModel, context: RunContext) -> tuple[str, O
     shape = (space.shape[0], *(checkpoint.size or space.shape[1:]))
     # Tensors of the model's size have been through its pipeline already.
     unsized = source.kind in ("tensors", "dataset") and (source.shape or shape)[1:] != shape[1:]
-    if not (checkpoint.preprocessing and (unsized or _photographs(source, context.settings))):
+    if not (checkpoint.preprocessing and (unsized or are_photographs(source, context.settings))):
         return "", None
-    if (own := ImageSpace(shape, *checkpoint.preprocessing)) == space:
+    own = ImageSpace(shape, *checkpoint.preprocessing, space.decoding)
+    own_pixels = replace(reader, space=own).one
+    if own == space or all(torch.equal(reader.one(item), own_pixels(item)) for item in items):
         return "", None
 
     @torch.no_grad()
