@@ -127,8 +127,7 @@ def test_parquet_without_metadata_or_with_unlabelled_rows():
 def test_an_unnamed_model_takes_the_files_own_order_of_classes():
     for names in (NAMES, ["1", "2", "3", "4"]):
         parquet("set.parquet", IMAGES, names=names, label=LABELS)
-        with pytest.warns(UserWarning, match="own order"):
-            assert value(run(NET, "set.parquet", "clean", size=8), "clean", "accuracy") == [1]
+        assert value(run(NET, "set.parquet", "clean", size=8), "clean", "accuracy") == [1]
 
 
 def test_an_ambiguous_column_lists_the_choices_and_the_setting_picks(command):

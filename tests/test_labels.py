@@ -53,10 +53,10 @@ def test_numbers_are_outputs_unless_the_model_has_them_as_names():
         outputs([1, 2, 3], 3)
 
 
-def test_an_unnamed_model_takes_the_folders_order_and_says_so(tmp_path):
+def test_an_unnamed_model_takes_the_folders_order(tmp_path):
     root = colour_folders(tmp_path / "set", names=("a", "b", "c"))
-    with pytest.warns(UserWarning, match=r"own order \(a, b, c\)"):
-        assert value(run(colour_model(), root, "clean", size=8), "clean", "accuracy") == [1]
+    assert value(run(colour_model(), root, "clean", size=8, out="run"), "clean", "accuracy") == [1]
+    assert "own order (a, b, c)" in Path("run/report.html").read_text()
     with pytest.raises(BrittleError, match="doesn't name them"):
         outputs(["a", "b"], 3)
 

@@ -271,6 +271,15 @@ def test_a_right_set_up_costs_little_and_a_stated_or_resumed_one_nothing(check_p
     assert 0 < counts[2] <= 200  # ten readings of every image would take 1,000
 
 
+@pytest.mark.parametrize("rare", [0, 10])
+def test_a_reading_that_only_favours_the_largest_class_does_not_stop_a_run(rare):
+    """From 0 to 255, every image is bright, and so of class 1."""
+    levels = torch.cat([torch.linspace(0.1, 0.3, rare), torch.linspace(0.4, 0.9, 100 - rare)])
+    images, labels = levels.view(-1, 1, 1, 1).repeat(1, 3, 2, 2), (levels > 0.35).long()
+    model = Wrapped(nn.Identity(), lambda _, x: x.mean((1, 2, 3))[:, None] - 0.5)
+    assert accuracy(model, (images, labels)) == pytest.approx(0.81, abs=0.02)
+
+
 def test_a_run_that_grows_is_checked_again_but_not_on_what_its_folder_was_told():
     net, labels = trained_on((images := blocks()).flip(1))
     accuracy(net, (images, labels), limit=4, out="small")

@@ -120,7 +120,9 @@ def test_tensors_beside_the_network_are_named(prefix):
     model = load({"state_dict": under(prefix) | beside})
     assert is_network(model, RAW)
     (note,) = model.checkpoint.notes
-    assert "criterion.weight" in note and "normalise.mean = 0.25, 0.25, 0.25" in note
+    assert "normalise.mean" in note and "criterion" not in note
+    with pytest.raises(BrittleError, match=r"no place for: state_dict\.normalise\.mean\."):
+        load(None, mean=None, std=None)
 
 
 BOTH = {

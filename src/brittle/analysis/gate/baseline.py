@@ -73,6 +73,10 @@ def _check_same_images(run: Run, old: Run) -> None:
         if now.shape == before.shape and not before.resize.always:
             way_out = f"Run this one again with --crop {before.crop:g}."
         raise BrittleError(f"{old.folder} has another image size or crop. {way_out}")
+    if now.decoding != before.decoding:
+        raise BrittleError(
+            f"{old.folder} has another --alpha or --exif. Use the same in both runs."
+        )
     if now.restricted != before.restricted:
         raise BrittleError(f"Only one of this run and {old.folder} has --restrict-classes.")
 

@@ -16,13 +16,13 @@ def chance_diagnosis(labels: Sequence[int], predictions: Sequence[int], outputs:
     """Say what looks wrong and its likely cause, or nothing if the images show no fault."""
     truth, guess = np.asarray(labels), np.asarray(predictions)
     score = f"It gets {(truth == guess).sum()} of {len(truth)} clean images right"
-    if _at_chance(truth, guess, outputs):
+    if at_chance(truth, guess, outputs):
         return f"{score}, no better than chance. {_cause(truth, guess)}"
     # A shuffle that leaves some classes in place scores above chance.
     return f"{score}. {_cause(truth, guess)}" if _permuted(truth, guess) else ""
 
 
-def _at_chance(truth: Classes, guess: Classes, outputs: int) -> bool:
+def at_chance(truth: Classes, guess: Classes, outputs: int) -> bool:
     count, right = len(truth), int((truth == guess).sum())
     # What these predictions would score if they were dealt to the images at random.
     dealt = float((truth[:, None] == guess[None, :]).mean())

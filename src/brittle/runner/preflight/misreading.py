@@ -4,21 +4,23 @@ A reading gains the images that only it gets right, and loses those that only th
 It is clearly more accurate if a one-sided sign test (McNemar's exact test) says so.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
 
+import numpy as np
 from scipy.stats import binom
 
 from brittle.analysis.statistics import wilson
 from brittle.core.errors import BrittleError
 from brittle.core.records import Record
-from brittle.data.source import Item
+from brittle.data.source import Item, Label
 from brittle.data.stream import survey
 from brittle.models.classifier import Classifier
 from brittle.runner.preflight import readings
+from brittle.runner.preflight.chance import at_chance
 from brittle.runner.preflight.readings import TRIAL_IMAGES, Inputs, Reading
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
@@ -26,6 +28,8 @@ from brittle.studies.task import LoadedModel
 
 LEVEL = 0.01  # for each kind of reading, and divided among its readings (Bonferroni)
 STEP = 8  # images between two looks at whether a reading can still win
+PRESENT = Reading("", "", "")
+Answers = dict[Item, int | None]
 
 
 class Better(NamedTuple):
@@ -94,49 +98,57 @@ class _Trial:
     loaded: LoadedModel
     context: RunContext
     clean: Measurement
-    answers: dict[Item, int | None]  # under the present reading
+    answers: Answers  # under the present reading
 
     def compare(self, reading: Reading, level: float) -> Better | None:
         outputs = self.context.models[self.loaded.module.name].labels.outputs
         first = self.context.items[:TRIAL_IMAGES]
         items = list(self.answers) if reading.outputs else reading.changes or first
         if unseen := [item for item in items if item not in self.answers]:
-            self.answers |= zip(unseen, self._classify(unseen, Reading("", "", "")), strict=True)
+            self.answers |= self._classify(unseen, PRESENT)
         right = {item for item, answer in self.answers.items() if answer == outputs[item.label]}
+        outputs = dict(reading.outputs or outputs)
+        answers = {item: self.answers[item] for item in (*first, *items)}
         gains = _Tally([item for item in items if item not in right])
         losses = _Tally([item for item in items if item in right])
 
         # Giving up on a reading early can only make a stop rarer, so the test stays valid.
         while is_clear(ceil(gains.bounds()[1]), int(losses.bounds()[0]), level):
             if not (gains.waiting or losses.waiting):
-                shown = {*first, *items}
-                return Better(
-                    reading, len(shown & right), gains.changed - losses.changed, len(shown)
-                )
+                gain = gains.changed - losses.changed
+                better = Better(reading, len(answers.keys() & right), gain, len(answers))
+                return better if self._tells_classes_apart(answers, outputs, right) else None
             is_gains_turn = gains.waiting and (gains.tried <= losses.tried or not losses.waiting)
             tally = gains if is_gains_turn else losses
             step = len(items) if reading.outputs else STEP  # another order costs no pass
             part, tally.waiting = tally.waiting[:step], tally.waiting[step:]
             try:
-                found = self._classify(part, reading)
+                answers |= {} if reading.outputs else self._classify(part, reading)
             except BrittleError:  # the model doesn't take such input
                 return None
             tally.tried += len(part)
-            for item, answer in zip(part, found, strict=True):
-                is_right = answer == (reading.outputs or outputs)[item.label]
-                tally.changed += is_right != (item in right)
+            tally.changed += sum((answers[i] == outputs[i.label]) != (i in right) for i in part)
         return None
 
-    def _classify(self, items: Sequence[Item], reading: Reading) -> list[int | None]:
+    def _tells_classes_apart(
+        self, answers: Answers, outputs: Mapping[Label, int], were_right: set[Item]
+    ) -> bool:
+        """Even a reading that ruins the images can beat wrong labels, or favour a large class."""
+        truth = np.array([outputs[item.label] for item in answers])
+        guess = np.array([-1 if answer is None else answer for answer in answers.values()])
+        change = (truth == guess).astype(int) - [item in were_right for item in answers]
+        by_class = [change[truth == output].mean() for output in set(truth)]
+        is_better = len(by_class) > 1 and sum(by_class) > 0
+        return is_better and not at_chance(truth, guess, self.loaded.outputs.classes)
+
+    def _classify(self, items: Sequence[Item], reading: Reading) -> Answers:
         """Answer as the clean study does, so that a random model gets the same draws."""
-        if reading.outputs:
-            return [self.answers[item] for item in items]
         model, reader = self.loaded.module, self.context.reader
         read = replace(reader, space=reading.space or reader.space)
         task = self.clean.load(self.context, self.clean.task(model.name, items, read=read))
         with _taking(model, reading.inputs):
             results = [result for batch in task.run(self.loaded, task) for result in batch]
-        return [result.records[0].prediction for result in results]
+        return {item: r.records[0].prediction for item, r in zip(items, results, strict=True)}
 
 
 @contextmanager

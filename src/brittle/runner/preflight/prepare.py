@@ -22,7 +22,13 @@ from brittle.runner.preflight.images import Selection, select_images
 from brittle.runner.preflight.models import examine, try_clean
 from brittle.runner.preflight.radii import breaking_radii, spanning_radii
 from brittle.runner.preflight.remedies import diagnose
-from brittle.runner.preflight.space import new_space, preprocessing_cost, stored_space, wanted_by
+from brittle.runner.preflight.space import (
+    new_space,
+    preprocessing_cost,
+    stated_settings,
+    stored_space,
+    wanted_by,
+)
 from brittle.runner.progress import Display
 from brittle.store.manifest import Check, DataEntry, Invocation, Manifest, Note
 from brittle.store.merging import (
@@ -89,7 +95,7 @@ def prepare(
             wanted.append(wanted_by(cache.get(name).checkpoint, source))
         space = new_space(settings, source, selection.survey, wanted)
 
-    reader = PixelReader(source, space, selection.survey.digests)
+    reader = PixelReader(source, space, selection.survey.digests, selection.survey)
     context = RunContext(settings, store, reader, selection.items, stored)
     _validate(measurements, context)
     cache.trial = trial_on(reader.one(selection.items[0]), device, settings.batch_size)
@@ -234,6 +240,8 @@ def _manifest(
         shape=space.shape,
         crop=space.crop,
         resize=space.resize,
+        decoding=space.decoding,
+        stated=stated_settings(context),
         restricted=context.settings.restrict_classes,
         fingerprint=selection.fingerprint(),
         available=len(source.items),
