@@ -1,6 +1,7 @@
-"""How often `brittle check --max-drop` passes simulated results whose true change is known."""
+"""How often `brittle check --against` passes simulated results whose true change is known."""
 
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,14 @@ from numpy.typing import ArrayLike
 
 from brittle.analysis.gate.checks import Check
 from brittle.analysis.gate.points import Point
+from brittle.analysis.gate.rules import read_rule
 from brittle.analysis.gate.thresholds import max_drop
 from brittle.core.records import Description
 
 CLEAN = Description(study="clean", kind="clean", title="Clean", method="")
-SIZES = (40, 200, 1000)
+DEFAULT = read_rule({"against": "old"})
+SIZES = (20, 200, 1000)
+TRIALS = 10_000
 JUST = 1e-4
 CONDITIONS, ACCURACY = 15, 0.8
 FALLS = ("a few lose all", "all lose a little", "most gain and a few lose all", "unrelated")
@@ -24,7 +28,7 @@ def point(right: ArrayLike) -> Point:
 
 
 def gate(now: ArrayLike, before: ArrayLike, allowed: float) -> Check:
-    return max_drop(point(now), point(before), allowed, Path("old"))
+    return max_drop(point(now), point(before), allowed, DEFAULT.confident, Path("old"))
 
 
 @cache
@@ -67,16 +71,16 @@ def main() -> None:
         print(f"{case:<62}", *(f"{rate:7.1%}" for rate in rates), flush=True)
 
     print(f"{'Passes, by the number of images':<62}", *(f"{size:7}" for size in SIZES))
-    for allowed, gained in ((0.02, 0), (0.02, 0.01), (0.02, 0.1), (0.1, 0), (0.1, 0.02)):
+    for allowed, gained in product((DEFAULT.max_drop, 0.02, 0.1), (0, 0.01, 0.1, 0.3)):
         lost = gained + allowed + JUST
-        rates = [passing(simulated(size, lost, gained, allowed, 2000)) for size in SIZES]
+        rates = [passing(simulated(size, lost, gained, allowed, TRIALS)) for size in SIZES]
         show(f"a fall just over {allowed}, with {gained:.0%} gained", rates)
     for kind in FALLS:
-        rates = [passing(corrupted(kind, size, 0.05 + JUST, 0.05, 400)) for size in SIZES]
+        rates = [passing(corrupted(kind, size, 0.05 + JUST, 0.05, 1000)) for size in SIZES]
         show(f"corruptions just over 0.05: {kind}", rates)
     for each in (0, 0.005, 0.025):
-        rates = [passing(simulated(size, each, each, 0.03, 2000)) for size in SIZES]
-        show(f"no fall at 0.03, with {2 * each:.0%} of the images differing", rates)
+        rates = [passing(simulated(size, each, each, DEFAULT.max_drop, TRIALS)) for size in SIZES]
+        show(f"no fall, with {2 * each:.0%} of the images differing", rates)
 
     limits = (0.01, 0.02, 0.03, 0.05)
     print(f"\n{'Images asked for, by --max-drop':<62}", *(f"{limit:7}" for limit in limits))

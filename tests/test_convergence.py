@@ -7,11 +7,23 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from toys import Wrapped, exact_distances, labelled, linear, rugged, run, value
+from toys import (
+    Wrapped,
+    exact_distances,
+    labelled,
+    linear,
+    margins,
+    reads_channel,
+    rugged,
+    run,
+    run_unreported,
+    value,
+)
 
 from brittle import BrittleError
 from brittle.attacks.strong import Strong
 from brittle.core.radii import NORMS, parse_radii
+from brittle.runner.schedule import Schedule
 
 MODEL = linear()
 DATA = labelled(MODEL, 60)
@@ -28,15 +40,15 @@ def bump():
 
 
 @pytest.mark.parametrize("study", ["quick", "fgsm"])
-def test_weak_attacks_alone_are_noted_everywhere_but_fail_no_check(study, command):
+def test_weak_attacks_alone_are_noted_everywhere_and_fail_a_check(study, command):
     results = run(*bump(), study, eps="1/255,1.5/255", out="run")
     assert value(results, "worst_case", "accuracy")[0] == 1
     assert value(run(*bump(), "pgd", eps="1/255,1.5/255"), "worst_case", "accuracy") == [0, 0]
     words = "Only weak attacks ran at L∞ 1/255"
     assert f"Note: {words}" in command("report", "run")[1]
     assert f"<li>{words}" in Path("run/report.html").read_text(encoding="utf-8")
-    code, out, _ = command("check", "run", "--eps", "1/255", "--min-accuracy", 0.9)
-    assert (code, f"warn  {words}" in out) == (0, True)
+    code, out, _ = command("check", "run", "--eps", "1/255", "--min-accuracy", 0.1)
+    assert (code, "1/255: only weak attacks ran" in out) == (3, True)
 
 
 def test_a_radius_that_a_thorough_attack_met_or_none_survived_is_not_warned_of():
@@ -78,6 +90,68 @@ def test_radii_that_tell_nothing_are_noted(eps, words):
     (note,) = run(MODEL, DATA, eps=eps).notes
     assert words in note and "--eps auto" in note
     assert not run(MODEL, DATA, eps=[eps, 0.004]).notes
+
+
+STURDY = margins(np.linspace(0.02, 0.08, 20).tolist())  # 5.1/255 to 20.4/255 from the boundary
+FIXED = list(parse_radii(NORMS["linf"].radii, "linf"))
+
+
+def radii_of(results, study="worst_case"):
+    return list(results.summary.query("study == @study and metric == 'accuracy'").eps)
+
+
+@pytest.mark.usefixtures("few_rounds")
+def test_default_radii_that_touch_no_model_get_larger_ones_and_the_run_resumes(monkeypatch):
+    results = run_unreported({"m": reads_channel(0)}, STURDY, None, out="run")
+    radii = [*FIXED, 8 / 255, 16 / 255]
+    assert radii_of(results) == radii_of(results, "strong") == radii_of(results, "fgsm") == radii
+    exact = [(np.linspace(0.02, 0.08, 20) > radius).mean() for radius in radii]
+    assert value(results, "worst_case", "accuracy") == pytest.approx(exact)
+    assert "so we added 8/255 and 16/255" in results.methods
+    monkeypatch.delattr("brittle.runner.local._run")
+    again = run_unreported({"m": reads_channel(0)}, STURDY, None, out="run")
+    pd.testing.assert_frame_equal(again.records, results.records)
+
+
+def test_a_run_that_is_stopped_at_an_added_radius_goes_on(monkeypatch):
+    def stopping(schedule):
+        if schedule.measurements[-1].description.added_radii:
+            raise KeyboardInterrupt
+        return remaining(schedule)
+
+    remaining = Schedule.remaining
+    monkeypatch.setattr(Schedule, "remaining", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        run_unreported(reads_channel(0), STURDY, "fgsm", out="run")
+    monkeypatch.setattr(Schedule, "remaining", remaining)
+    resumed, whole = (
+        run_unreported(reads_channel(0), STURDY, "fgsm", out=o) for o in ("run", None)
+    )
+    pd.testing.assert_frame_equal(resumed.records, whole.records)
+    later = run_unreported(reads_channel(0), STURDY, "pgd", out="run")
+    assert radii_of(later, "pgd") == radii_of(whole, "fgsm")
+
+
+@pytest.mark.parametrize(
+    "given", [{"eps": FIXED}, {"settings": {"fgsm.eps": FIXED}}, {"protocol": "paper"}]
+)
+def test_radii_that_were_chosen_stay_as_they_are(given):
+    assert radii_of(run_unreported(reads_channel(0), STURDY, "fgsm", **given)) == FIXED
+
+
+def test_a_rule_is_about_the_fixed_radii_unless_it_names_an_added_one(command):
+    shifted = Wrapped(reads_channel(0), lambda net, x: net(x) + 0.13)
+    run_unreported({"m": reads_channel(0)}, STURDY, "fgsm", out="old")
+    assert radii_of(run_unreported({"m": shifted}, STURDY, "fgsm", out="new")) == FIXED
+
+    def checked(*rule):
+        code, out, _ = command("check", *rule, "--allow", "weak_attacks", "--json")
+        return code, [check["eps"] for check in json.loads(out)["checks"] if check["eps"]]
+
+    assert checked("old", "--min-accuracy", 0.8) == (0, FIXED)
+    assert checked("old", "--min-accuracy", 0.8, "--eps", "16/255") == (3, [16 / 255])
+    assert checked("new", "--against", "old", "--max-drop", 0.5) == (0, FIXED)
+    assert checked("old", "--against", "new", "--eps", "16/255") == (3, [])
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1"])  # in L0, one pixel breaks these models

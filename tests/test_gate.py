@@ -10,6 +10,7 @@ from toys import Wrapped, exact_distances, labelled, linear, run, run_unreported
 MODEL = linear()
 DATA = labelled(MODEL, 80)
 RADII = [0.002, 0.008]
+FEW = {"square.queries": 3}
 # The same answers on clean images, where the first pixel is known, and a far steeper slope.
 WEAKER = Wrapped(MODEL, lambda net, x: net(x + 5 * (x - DATA[0][_nearest(x)])))
 
@@ -22,24 +23,27 @@ def test_the_threshold_is_on_the_worst_case_at_each_radius(command):
     run_unreported({"m": MODEL}, DATA, eps=RADII, out="run")
     small, large = ((exact_distances(MODEL, *DATA, "linf") > r).mean() for r in RADII)
     assert small > large + 0.1
-    assert command("check", "run", "--min-accuracy", large)[0] == 0
-    code, out, _ = command("check", "run", "--min-accuracy", large + 0.01)
+    rule = "check", "run", "--no-confident", "--min-accuracy"
+    assert command(*rule, large)[0] == 0
+    code, out, _ = command(*rule, large + 0.01)
     assert code == 3
     assert f"FAIL  m, Worst case, L∞ 0.008: accuracy {large:.1%}" in out
-    assert command("check", "run", "--min-accuracy", small, "--eps", RADII[0])[0] == 0
+    assert command(*rule, small, "--eps", RADII[0])[0] == 0
 
 
-def test_only_a_significant_fall_fails(command):
+def test_against_alone_passes_only_a_fall_that_is_surely_within_five_points(command):
     run_unreported({"old": MODEL}, DATA, eps=RADII, out="old")
     run_unreported({"new": WEAKER}, DATA, eps=RADII, out="new")
     run_unreported({"new": WEAKER}, DATA, eps=RADII, out="few", limit=4)
     code, out, _ = command("check", "new", "--against", "old")
     assert (code, "pass  new, clean: +0.0" in out) == (3, True)
     assert command("check", "old", "--against", "new")[0] == 0
-    assert "no fall could be significant" in command("check", "few", "--against", "few")[2]
-    run_unreported({"new": MODEL}, DATA, eps=RADII, out="same", limit=72)
+    assert (code, out) == command("check", "new", "--against", "old", "--max-drop", 0.05)[:2]
+    code, out, _ = command("check", "few", "--against", "few")
+    assert (code, "Too few images to tell" in out) == (3, True)
+    run_unreported({"new": MODEL}, DATA, eps=RADII, out="same", limit=74)
     code, out, _ = command("check", "same", "--against", "old")
-    assert (code, "only 72 of the 80 images" in out) == (0, True)
+    assert (code, "only 74 of the 80 images" in out) == (0, True)
 
 
 def test_a_run_needs_nine_in_ten_of_the_earlier_runs_images(command):
@@ -47,7 +51,7 @@ def test_a_run_needs_nine_in_ten_of_the_earlier_runs_images(command):
     run_unreported({"m": MODEL}, DATA, eps=RADII, out="new", limit=71)
     code, out, _ = command("check", "new", "--against", "old")
     assert (code, "71 of its 80" in out) == (3, True)
-    assert command("check", "old", "--against", "new")[0] == 0
+    assert command("check", "old", "--against", "new", "--max-drop", 0.1)[0] == 0
     run_unreported(
         {"m": MODEL}, DATA, "clean", out="new"
     )  # all the images, but no more of them attacked
@@ -88,7 +92,7 @@ def test_a_small_study_does_not_hide_a_large_ones_failures(command):
     results = run_unreported(MODEL, DATA, "fgsm", eps=RADII[0] / 4, out="run", limit=2)
     assert list(results.records.query("study == 'fgsm'").correct) == [True, True]
     assert any("rests on the 2 images" in note for note in results.notes)
-    assert command("check", "run", "--min-accuracy", 0.99)[0] == 3
+    assert command("check", "run", "--min-accuracy", 0.99, "--no-confident")[0] == 3
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -97,6 +101,11 @@ def test_a_small_study_does_not_hide_a_large_ones_failures(command):
     [
         ("unlabelled", {"data": DATA[0]}),
         ("no_gradient", {"studies": "square", "settings": {"square.queries": 3}}),
+        ("weak_attacks", {"studies": "quick"}),
+        ("weak_attacks", {"studies": "apgd", "settings": {"apgd.steps": 2}}),
+        ("weak_attacks", {"studies": "fgsm,square", "settings": {"square.queries": 100}}),
+        ("weak_attacks", {"models": lambda x: MODEL(x), "studies": "square", "settings": FEW}),
+        ("no_gradient", {"studies": "pgd,square", "settings": {"pgd.target": "random", **FEW}}),
         ("invalid", {"attacks": {"mine": lambda model, images, labels, eps: images + 0.1}}),
     ],
 )
@@ -128,6 +137,8 @@ def test_a_check_that_would_mean_nothing_is_an_error(arguments, message, command
         ({}, ["--min-accuracy", 0, "--norm", "l2"], "met no attack in l2"),
         ({"studies": "fgsm"}, ["--against", "other"], "other attacks"),
         ({"data": labelled(MODEL, 80, seed=3)}, ["--against", "other"], "doesn't share its images"),
+        ({"models": {"a": MODEL, "b": MODEL}}, ["--against", "other"], "has no model 'm'"),
+        ({"restrict_classes": True}, ["--against", "other"], "--restrict-classes"),
     ],
 )
 def test_missing_results_fail_in_every_format(other, arguments, message, command):
@@ -149,5 +160,54 @@ def test_two_runs_of_which_only_one_has_strong_fail_as_missing(own, command):
     for new, old in (("with", "without"), ("without", "with")):
         code, out, _ = command("check", new, "--against", old, "--json")
         failed = [check for check in json.loads(out)["checks"] if check["result"] != "warn"]
-        assert (code, [check["reason"] for check in failed]) == (3, ["missing"])
-    assert command("check", "with", "--against", "with")[0] == 0
+        assert (code, {check["reason"] for check in failed}) == (3, {"missing"})
+        assert "met other attacks" in failed[-1]["text"]
+    assert command("check", "with", "--against", "with", "--no-confident")[0] == 0
+
+
+def test_a_rule_may_be_about_the_union(command):
+    eps = {"linf": 0.004, "l1": 0.35}
+    for out, model in (("old", MODEL), ("new", WEAKER)):
+        run_unreported({"m": model}, DATA, "pgd", eps=eps, out=out)
+    right = [exact_distances(MODEL, *DATA, norm) > radius for norm, radius in eps.items()]
+    rule = "check", "old", "--study", "union", "--json", "--min-accuracy"
+    code, out, _ = command(*rule, 0.2)
+    (check,) = json.loads(out)["checks"]
+    assert (code, check["value"]) == (0, pytest.approx((right[0] & right[1]).mean()))
+    assert command(*rule, check["value"])[0] == 3
+    assert "FAIL  m, Union: -" in command("check", "new", "--against", "old")[1]
+    assert command("check", "old", "--against", "new", "--study", "union")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [({"studies": "fgsm", "eps": {"l2": 0.01}}, "only weak attacks"), (None, "has no union")],
+)
+def test_a_union_is_no_surer_than_its_threats(more, message, command):
+    run_unreported({"m": MODEL}, DATA, eps=0.002, out="run")
+    if more:
+        run_unreported({"m": MODEL}, DATA, out="run", **more)
+    code, out, _ = command("check", "run", "--study", "union", "--min-accuracy", 0.1)
+    assert (code, message in out) == (3, True)
+
+
+@pytest.mark.usefixtures("no_remedies")
+def test_a_random_model_must_have_had_the_same_draws(command):
+    noisy = Wrapped(MODEL, lambda net, x: net(x + 0.001 * torch.randn_like(x)))
+    for draws in (1, 2):
+        model = {"m": {"model": noisy, "draws": draws}}
+        run_unreported(model, DATA, "fgsm", eps=0.002, limit=6, out=str(draws))
+    rule = "--max-drop", 0.9, "--allow", "weak_attacks"
+    code, out, _ = command("check", "1", "--against", "2", *rule)
+    assert (code, "had 2 draws in 2 and 1 here" in out) == (3, True)
+    assert command("check", "2", "--against", "2", *rule)[0] == 0
+
+
+def test_a_folder_without_its_image_list_gets_advice_that_works(command):
+    run_unreported(MODEL, DATA, "clean", out="run")
+    Path("run/images.parquet").rename("kept")
+    rule = "check", "run", "--study", "clean", "--min-accuracy", 0.5
+    code, _, err = command(*rule)
+    assert (code, "images.parquet is gone" in err, "Put that file back" in err) == (1, True, True)
+    Path("kept").rename("run/images.parquet")
+    assert command(*rule)[0] == 0

@@ -55,13 +55,17 @@ def test_an_unchanged_model_passes_in_every_study(command):
     assert (code, out.count("Too few images to tell: about 390 such images")) == (3, 3)
 
 
-def test_a_fall_that_few_images_cannot_prove_fails_only_the_new_rule(command):
+def test_a_fall_that_few_images_cannot_prove_fails(command):
     few = tuple(part[:40] for part in DATA)
     run_unreported({"m": MODEL}, few, eps=0.002, out="old")
     run_unreported({"m": wrong_on(range(5))}, few, eps=0.002, out="new")
     code, out, _ = command("check", "new", "--against", "old")
-    assert (code, "pass  m, clean: -12.5 points" in out) == (0, True)
-    assert out.count("This pass rests on too little") == 2
+    assert (code, "FAIL  m, clean: -12.5 points" in out) == (3, True)
+    measured = [command(*DROP, at, "--study", "clean", "--no-confident") for at in (0.12, 0.125)]
+    assert [(code, "rests on too little" in out) for code, out, _ in measured] == [
+        (3, False),
+        (0, True),
+    ]
     for allowed, reason in ((0.02, "worse"), (0.1, "too_few_images"), (0.2, "too_few_images")):
         code, checks = outcome(command, *DROP, allowed, "--study", "clean")
         assert failures(checks, "reason", "value") == [(reason, -5 / 40)]
@@ -78,9 +82,10 @@ def test_confident_holds_the_lower_end_to_the_threshold(command):
     run_unreported({"m": wrong_on(range(20))}, DATA, "clean", out="run")
     low, _ = proportion_confint(180, 200, method="wilson")
     rule = ("check", "run", "--study", "clean", "--min-accuracy")
-    assert command(*rule, low - 1e-6, "--confident")[0] == 0
+    assert command(*rule, low - 1e-6)[0] == 0
+    assert command(*rule, low + 1e-6)[0] == 3
     assert command(*rule, low + 1e-6, "--confident")[0] == 3
-    code, out, _ = command(*rule, low + 1e-6)
+    code, out, _ = command(*rule, low + 1e-6, "--no-confident")
     assert (code, "This pass rests on too little" in out) == (0, True)
 
 
@@ -126,7 +131,8 @@ def test_a_run_cannot_pass_by_skipping_a_study(skipped, command):
     kept = ["fgsm"] if skipped == "strong" else ["clean"]
     run_unreported({"m": MODEL}, few, [*kept, skipped], out="old", **given)
     run_unreported({"m": MODEL}, few, kept, out="new", eps=0.002 if skipped == "strong" else None)
-    assert failures(outcome(command, *DROP, 0.9)[1], "reason") == [("missing",)]
+    _, checks = outcome(command, *DROP, 0.9, "--allow", "weak_attacks")
+    assert failures(checks, "reason") == [("missing",)]
     assert command(*DROP, 0.9, "--study", "clean")[0] == 0
 
 
@@ -196,7 +202,7 @@ def test_every_rule_of_a_file_is_applied(command):
     run_unreported({"m": wrong_on(range(30))}, DATA, eps=0.002, out="new")
     Path("ci/rules.toml").write_text(
         '[[check]]\nstudy = "corruptions"\nmin_accuracy = 0\n'
-        '[[check]]\nstudy = "clean"\nmin_accuracy = 0.84\n'
+        '[[check]]\nstudy = "clean"\nmin_accuracy = 0.84\nconfident = false\n'
         '[[check]]\nstudy = "clean"\nmax_drop = 0.02\nagainst = "old"\n'
         '[[check]]\neps = 0.002\nclass = 1\nmodel = "m"\nmin_accuracy = 0.1\nconfident = true\n'
     )
@@ -215,10 +221,6 @@ def test_every_rule_of_a_file_is_applied(command):
     ("text", "flags", "message"),
     [
         ("seed = 1", [], "has no rules"),
-        ("[check]\nmin_accuracy = 0", [], "double brackets"),
-        ("max_drop = 0.1\n[[check]]\nmin_accuracy = 0", [], "'max_drop' is not a setting"),
-        ("[[check]]\nmin_accuracy = 0\n[[checks]]\nmin_accuracy = 1", [], "'checks' is not"),
-        ("[[check]]\nmin_accuracy = 0\n[pgd]\nmax_drop = 0.1", [], "fell into [pgd]"),
         ("[[check]]\nmin_accuracy = 0\n[[check]]\nmin_acuracy = 0", [], "number 2"),
         ("[[check]]\nmin_accuracy = true", [], "write a share"),
         ("[[check]]\nmin_accuracy = nan", [], "finite"),
@@ -226,8 +228,6 @@ def test_every_rule_of_a_file_is_applied(command):
         ("[[check]]\nmin_accuracy = 0", ["--against", "old"], "reaches no rule"),
         ("[[check]]\nmin_accuracy = 0", ["--max-drop", 0.1], "write max_drop in a [[check]]"),
         (None, ["--against", "old", "--max-drop", 2], "less than 1"),
-        (None, ["--against", "old", "--confident"], "needs --min-accuracy"),
-        (None, ["--against", "old", "--class", "cat"], "needs --max-drop"),
         (None, ["--min-accuracy", 0, "--study", "clean", "--eps", 0.1], "for the worst case"),
         (None, ["--min-accuracy", 0, "--corruption", "fogg"], "Did you mean 'fog'"),
         (None, ["--min-accuracy", 0, "--study", "pgd"], "'worst_case'"),
@@ -239,6 +239,26 @@ def test_a_rule_that_would_go_unchecked_is_an_error(text, flags, message, comman
         flags = [*flags, "--config", "rules.toml"]
     code, _, err = command("check", "run", *flags)
     assert (code, message in err) == (1, True), err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[check]\nmin_accuracy = 0", "double brackets"),
+        ("max_drop = 0.1\nRULE", "stands above the first table"),
+        ("class = 'cat'\nRULE", "'class' is not a setting"),
+        ("RULE[[checks]]\nmin_accuracy = 1", "fell into [checks]"),
+        ("RULE[pgd]\nmax_drop = 0.1", "fell into [pgd]"),
+        ("RULE[[models.m.check]]\nmin_accuracy = 1", "fell into [models.m.check]"),
+        ("RULE[checks.a.b]\nagainst = 'old'", "fell into [checks.a.b]"),
+        ("RULE[check.robust]\nmin_accuracy = 1", "fell into [check.robust]"),
+    ],
+)
+def test_a_rule_in_the_wrong_place_fails(text, message, command):
+    Path("rules.toml").write_text(text.replace("RULE", "[[check]]\nmin_accuracy = 0\n"))
+    _, (check,) = outcome(command, "check", "run", "--config", "rules.toml")
+    assert (check["result"], check["reason"]) == ("fail", "misplaced")
+    assert message in check["text"]
 
 
 @pytest.mark.parametrize("name", ["a|b \\| `` <img src=x> **c** [d](e) @f", "猫 `"])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gate import JUST, SIZES, corrupted, counted, gate, passing, point, simulated
+from gate import DEFAULT, JUST, SIZES, corrupted, counted, gate, passing, point, simulated
 from scipy import stats
 from statsmodels.stats.proportion import proportion_confint
 
@@ -14,6 +14,12 @@ from brittle.analysis.gate.thresholds import min_accuracy
 @pytest.mark.parametrize(("allowed", "gained"), [(0.02, 0), (0.1, 0), (0.02, 0.002)])
 def test_a_fall_just_over_the_limit_rarely_passes(size, allowed, gained):
     assert passing(simulated(size, gained + allowed + JUST, gained, allowed, 1000)) <= 0.05
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("gained", [0, 0.01])
+def test_so_does_one_of_just_over_five_points_at_the_default_gate(size, gained):
+    assert passing(simulated(size, gained + 0.05 + JUST, gained, DEFAULT.max_drop, 1000)) <= 0.05
 
 
 def test_so_does_one_in_a_mean_over_corruptions_that_most_images_hide():

@@ -173,3 +173,35 @@ def test_targeted_attacks_alone_do_not_pass_a_gate(command):
     run(MODEL, DATA, eps=0.001, target="random", out="run")
     check = "check", "run", "--min-accuracy", 0.1
     assert (command(*check)[0], command(*check, "--allow", "targeted")[0]) == (3, 0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("later", [False, True])
+@pytest.mark.parametrize(
+    ("other", "target", "message"),
+    [("more", "random", "different numbers of classes"), ("flipped", 1, "'b' for a|'e' for b")],
+)
+def test_models_that_would_not_share_their_targets_are_refused(other, target, message, later):
+    names = list("abcdef")
+    others = {
+        "more": (lambda net, x: torch.cat([net(x), net(x)[:, :1] - 9], 1), [*names, "g"]),
+        "flipped": (lambda net, x: net(x).flip(1), names[::-1]),
+    }
+    first = {"a": {"model": MODEL, "classes": names}}
+    second = {"b": {"model": Wrapped(MODEL, others[other][0]), "classes": others[other][1]}}
+    given = {"data": (IMAGES, [names[n] for n in LABELS]), "target": target, "out": "run"}
+    if later:
+        run(first, studies="fgsm", **given)
+    with pytest.raises(BrittleError, match=message):
+        run(second if later else first | second, studies="fgsm", **given)
+
+
+@pytest.mark.parametrize("classes", [None, list("abcdef")])
+def test_a_target_number_is_the_models_own_among_restricted_classes(classes):
+    few = torch.isin(LABELS, torch.tensor([0, 2, 3, 5]))
+    labels = [classes[n] for n in LABELS[few]] if classes else LABELS[few]
+    given = {"m": {"model": MODEL, "classes": classes}}, (IMAGES[few], labels), "fgsm"
+    assert set(targets(run(*given, target=3, restrict_classes=True), "fgsm")) == {2}
+    with pytest.raises(BrittleError, match="no class '1' among the data's"):
+        run(*given, target=1, restrict_classes=True)

@@ -1,6 +1,6 @@
 """Reads a run and computes all that its reports show."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from functools import cached_property
 from typing import Any, get_args
@@ -10,9 +10,16 @@ import pandas as pd
 from brittle.analysis import convergence, notes, summary, withholding
 from brittle.analysis.classes import class_rows, image_classes
 from brittle.analysis.comparisons import COLUMNS, Doubts, compare_models
-from brittle.analysis.curves import Curve, measured, rows_of, without_failed_attacks, worst_cases
+from brittle.analysis.curves import (
+    Curve,
+    measured,
+    rows_of,
+    with_draws,
+    without_failed_attacks,
+    worst_cases,
+)
 from brittle.analysis.duplicates import Duplicates
-from brittle.analysis.grids import grid_rows, gridded, hit_rows, transfer_curve, unscored
+from brittle.analysis.grids import Grid, grid_rows, gridded, hit_rows, transfer_curve, unscored
 from brittle.analysis.group_comparisons import compare_groups
 from brittle.analysis.groups import Groups
 from brittle.analysis.mce import mce_rows
@@ -32,6 +39,7 @@ def analyse(store: RunStore, withhold: bool = True) -> "Analysis":
     """Read a run. Without `withhold` it keeps every figure, and the caller must ask its `trust`."""
     if (manifest := store.manifest()) is None:
         raise BrittleError(f"{store.name} has no run.json, so it is not a run folder.")
+    store.check_image_list()
     return Analysis(store, manifest, withhold)
 
 
@@ -55,7 +63,10 @@ class Analysis:
                 f"{store.name} lacks clean results. Run its command again to get them."
             )
         curves = [measured(entry, records, images) for entry in entries(*get_args(AttackKind))]
-        self.attacks = [without_failed_attacks(curve, clean) for curve in curves if curve.models]
+        draws = {name: model.draws for name, model in manifest.models.items()}
+        self.attacks = [
+            with_draws(without_failed_attacks(c, clean), draws) for c in curves if c.models
+        ]
         grids = (gridded(entry, records, images) for entry in entries(*get_args(GridKind)))
         self.grids = [grid for grid in grids if grid.models]
         self.spectra = [spectra_of(entry, records, images) for entry in entries("spectrum")]
@@ -71,8 +82,8 @@ class Analysis:
         self.groups = Groups(manifest, records.clean)
         self.members = {name: [name] for name in manifest.models}  # of each thing compared
         self.by_model, self.points = self, pd.DataFrame(columns=summary.COLUMNS)
-        results: list[Result] = [*self.curves, *self.grids, *self.spectra]
-        self.trust = trust = Trust(manifest, records, results)
+        self._results: list[Result] = [*self.curves, *self.grids, *self.spectra]
+        self.trust = trust = Trust(manifest, records, self._results)
         if withhold:
             self.clean = withholding.fit_curve(clean, trust)
             self.attacks, self.worst_cases, self.unions = (
@@ -81,9 +92,8 @@ class Analysis:
             )
             self.grids = [withholding.fit_grid(grid, trust) for grid in self.grids]
             self.spectra = [withholding.fit_spectra(each, trust) for each in self.spectra]
-        values = pd.DataFrame(self._rows(), columns=summary.COLUMNS)
-        self.summary = withholding.fit_summary(values, results, trust)
-        self.notes = [*withholding.withheld_notes(results, trust), *self._notes()]
+        self.summary = self._summary()
+        self.notes = [*withholding.withheld_notes(self._results, trust), *self._notes()]
 
     @property
     def curves(self) -> list[Curve]:
@@ -108,21 +118,70 @@ class Analysis:
         """The name of each image's class."""
         return image_classes(self.records.clean, self.store, self.manifest)
 
+    @property
+    def counts(self) -> set[int]:
+        """The numbers of images behind the figures that the scorecard sets side by side."""
+        # A universal perturbation is scored on other images than the first, whatever their number.
+        grids = [grid for grid in self.grids if not unscored(grid.description)]
+        results: list[Curve | Grid] = [self.clean, *self.attacks, *grids]
+        return {count for result in results for count in result.counts.values()}
+
+    @cached_property
+    def headline(self) -> "Analysis":
+        """The same run on the images that every model has finished in every study."""
+        shared = min(self.counts)
+
+        def count(result: Curve | Grid, _model: str) -> int:
+            is_apart = isinstance(result, Grid) and unscored(result.description)
+            return min(result.counts.values()) if is_apart else shared
+
+        return self._on_first(count)
+
+    def _on_first(self, count: Callable[[Curve | Grid, str], int]) -> "Analysis":
+        """The same run with each result of each model cut to its first `count` images."""
+
+        def counts(result: Curve | Grid) -> dict[str, int]:
+            return {model: count(result, model) for model in result.models}
+
+        results: list[Curve | Grid] = [*self.curves, *self.grids]
+        if all(counts(result) == result.counts for result in results):
+            return self
+        view = self._copy()
+        view.by_model, view.clean = view, self.clean.first(counts(self.clean))
+        view.attacks, view.worst_cases, view.unions = (
+            [curve.first(counts(curve)) for curve in curves]
+            for curves in (self.attacks, self.worst_cases, self.unions)
+        )
+        view.grids = [grid.first(counts(grid)) for grid in self.grids]
+        view.summary = view._summary()
+        return view
+
+    def _copy(self) -> "Analysis":
+        view = copy(self)
+        for cached in ("paired_tests", "by_group", "headline"):
+            vars(view).pop(cached, None)
+        return view
+
     @cached_property
     def by_group(self) -> "Analysis":
         """The same run with each group in place of its members, or itself if it has no groups."""
         if self.of_groups or not (groups := self.groups).named:
             return self
-        view = copy(self)
-        vars(view).pop("paired_tests", None)
-        view.members, view.clean = groups.members, groups.fold_curve(self.clean)
+
+        def in_common(result: Curve | Grid, model: str) -> int:
+            members = {model, *groups.members[groups.group_of[model]]}
+            return min(count for name, count in result.counts.items() if name in members)
+
+        each = self._on_first(in_common)
+        view = each._copy()
+        view.members, view.clean = groups.members, groups.fold_curve(each.clean)
         view.attacks, view.worst_cases, view.unions = (
             [folded for curve in curves if (folded := groups.fold_curve(curve)).models]
-            for curves in (self.attacks, self.worst_cases, self.unions)
+            for curves in (each.attacks, each.worst_cases, each.unions)
         )
-        view.grids = [grid for grid in map(groups.fold_grid, self.grids) if grid.models]
+        view.grids = [grid for grid in map(groups.fold_grid, each.grids) if grid.models]
         view.spectra = [spectra.joined(groups.members) for spectra in self.spectra]
-        view.points = groups.points(self.summary, self.grids, self.clean)
+        view.points = groups.points(each.summary, each.grids, each.clean)
         view.summary = groups.pooled(view.points)
         return view
 
@@ -161,6 +220,10 @@ class Analysis:
     def tests(self, result: Result, metric: str) -> pd.DataFrame:
         return rows_of(self.paired_tests[self.paired_tests.metric == metric], result.description)
 
+    def _summary(self) -> pd.DataFrame:
+        values = pd.DataFrame(self._rows(), columns=summary.COLUMNS)
+        return withholding.fit_summary(values, self._results, self.trust)
+
     def _rows(self) -> Iterator[summary.Row]:
         records = self.records
         for curve in self.curves:
@@ -184,24 +247,21 @@ class Analysis:
         texts = [
             *notes.data_notes(self.manifest, len(self.images)),
             *self.duplicates.notes(),
-            *notes.worst_case_notes(self.worst_cases, self.all_attacks),
+            *notes.unequal_images(self.counts),
+            *notes.unequal_draws(self.manifest, self.attacks),
             *unchecked(self.attacks),
         ]
         for entry in self.manifest.measurements.values():
             if entry.kind not in get_args(GridKind):  # a grid's stand in its own section
                 texts += entry.notes
         done = {spectra.description.key: spectra.done for spectra in self.spectra}
-        for curve in (self.clean, *self.attacks):
-            done[curve.description.key] = {
-                m: len(scores.right) for m, scores in curve.models.items()
-            }
+        done |= {curve.description.key: curve.counts for curve in (self.clean, *self.attacks)}
         for grid in self.grids:
-            skipped = unscored(grid.description)
-            done[grid.description.key] = {m: skipped + len(grid.images(m)) for m in grid.models}
+            done[grid.description.key] = grid.counts
             on_grid = notes.grid_notes(grid, self.manifest, self.summary)
             yield from (Note(text=text, study=grid.description.key) for text in on_grid)
         for worst in self.worst_cases:
-            yield from convergence.weak_attacks(worst, self.all_attacks)
+            yield from convergence.weak_attacks(worst, self.all_attacks, self.manifest)
             if worst.description.norm not in self.manifest.auto_eps and not self.withheld(worst):
                 texts += convergence.uninformative_radii(worst, self.clean)
         yield from (Note(text=text) for text in texts)

@@ -6,18 +6,20 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from brittle.analysis.curves import Curve
+from brittle.analysis.curves import Curve, attacks_at
 from brittle.analysis.records import Records
 from brittle.analysis.statistics import mean_interval
 from brittle.analysis.summary import Row, Value, row, share
 from brittle.core.errors import some_of
 from brittle.core.radii import NORMS, format_radius
-from brittle.store.manifest import Note
+from brittle.store.manifest import Manifest, Note
 
 EFFORTS = (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # as shares of the run's own
 BEFORE = "before"  # the condition of the point at which the search has spent nothing
 FALLING = 0.005  # of the images, lost in the last doubling of the effort
 MOST_EFFORT = 16.0  # that a run rises to by itself
+WEAK = ("fgsm", "pgd_quick", "transfer")
+LEAST_BUDGETS = {"steps": 10, "queries": 100}  # an attack with less is weak
 UNTOUCHED = 0.02  # of the images that are right when clean
 
 
@@ -92,10 +94,9 @@ def last_falls(curve: Curve, records: Records) -> dict[str, Fall]:
     return falls
 
 
-def weak_attacks(worst: Curve, attacks: Sequence[Curve]) -> Iterator[Note]:
+def weak_attacks(worst: Curve, attacks: Sequence[Curve], manifest: Manifest) -> Iterator[Note]:
     """Note images that are left standing at a radius where no thorough attack ran."""
     norm = worst.description.norm
-    thorough = [c for c in attacks if c.description.norm == norm and not is_weak(c)]
     if all(curve.description.target for curve in attacks if curve.description.norm == norm):
         text = (
             "The attacks were targeted, so go by their hit rate. Untargeted ones would leave a "
@@ -109,7 +110,7 @@ def weak_attacks(worst: Curve, attacks: Sequence[Curve]) -> Iterator[Note]:
         for radius, right in scores.right.items()
         if radius
         and right.sum()
-        and not any(model in c.models and c.covers(radius) for c in thorough)
+        and lacking_attack(attacks_at(attacks, model, norm, radius), manifest.models[model].access)
     }
     if radii:
         at = some_of([format_radius(radius, norm) for radius in sorted(radii)])
@@ -120,12 +121,23 @@ def weak_attacks(worst: Curve, attacks: Sequence[Curve]) -> Iterator[Note]:
         yield Note(text=text, gap="weak_attacks")
 
 
+def lacking_attack(ran: Sequence[Curve], access: str) -> str:
+    """Why these attacks can't vouch for an accuracy, by its name for --allow, or else nothing."""
+    if not (ran := [curve for curve in ran if not curve.description.target]):
+        return "targeted"
+    if access == "gradients" and ran[0].description.norm != "spatial":  # whose grid is exhaustive
+        ran = [curve for curve in ran if not curve.description.is_gradient_free]
+    if not ran:
+        return "no_gradient"
+    return "weak_attacks" if all(map(is_weak, ran)) else ""
+
+
 def is_weak(curve: Curve) -> bool:
-    study, settings = curve.description.study, curve.description.settings
-    if curve.description.target:
-        return True
-    cut_short = study in ("pgd", "pgd_quick") and (settings["quick"] or settings["steps"] < 10)
-    return cut_short or study in ("fgsm", "transfer")
+    description, settings = curve.description, curve.description.settings
+    if description.is_own:
+        return False
+    cut_short = any(0 < settings.get(key, 0) < least for key, least in LEAST_BUDGETS.items())
+    return bool(cut_short or description.target) or description.study in WEAK
 
 
 def uninformative_radii(worst: Curve, clean: Curve) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Records arranged for scoring: for each model, which images are right at which radius."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -31,6 +31,10 @@ class Scores:
     # Like `right`, for a random model: the lower, the stronger the example, by other draws.
     selection: pd.DataFrame | None = None
 
+    def first(self, count: int) -> "Scores":
+        tables = {k: v for k, v in vars(self).items() if isinstance(v, pd.DataFrame | pd.Series)}
+        return replace(self, **{name: table.iloc[:count] for name, table in tables.items()})
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -49,12 +53,26 @@ class Curve:
     def distances(self) -> dict[str, pd.Series]:
         return {m: s.distance for m, s in self.models.items() if s.distance is not None}
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many of the run's first images each model has finished."""
+        return {model: len(scores.right) for model, scores in self.models.items()}
+
+    def first(self, counts: Mapping[str, int]) -> "Curve":
+        return replace(self, models={m: s.first(counts[m]) for m, s in self.models.items()})
+
     def covers(self, radius: float) -> bool:
         return self.description.kind == "distance" or radius in self.description.radii
 
     def was_right(self, model: str, images: pd.Index) -> pd.Series:
         """Whether the model gets each of these images right. Call it on the clean curve."""
         return self.models[model].right[0.0].reindex(images) > 0.5  # in most draws
+
+
+def attacks_at(attacks: Sequence[Curve], model: str, norm: str, radius: float) -> list[Curve]:
+    """The attacks that were run on the model at this radius."""
+    in_norm = (curve for curve in attacks if curve.description.norm == norm)
+    return [curve for curve in in_norm if model in curve.models and curve.covers(radius)]
 
 
 def rows_of(table: pd.DataFrame, description: Description) -> pd.DataFrame:
@@ -140,6 +158,16 @@ def without_failed_attacks(curve: Curve, clean: Curve) -> Curve:
     return Curve(curve.description, models)
 
 
+def with_draws(curve: Curve, draws: Mapping[str, int]) -> Curve:
+    """Count fewer draws than another model's as fewer attacks, since they too flatter a model."""
+    used = {draws[model] for model in curve.models} - {0}
+    models = {}
+    for model, scores in curve.models.items():
+        met = {f"{count} draws" for count in used if count <= (draws[model] or count)}
+        models[model] = replace(scores, studies=scores.studies | met)
+    return Curve(curve.description, models) if len(used) > 1 else curve
+
+
 def beyond(distance: pd.Series, radius: float) -> pd.Series:
     return (distance > radius).astype(float).where(distance.notna())
 
@@ -162,8 +190,15 @@ def _worst_case(clean: Curve, curves: Sequence[Curve]) -> Curve:
         f"The studies behind this: {', '.join(curve.description.title for curve in curves)}."
     )
     norm, title = curves[0].description.norm, "Worst case"
+    added = {radius for curve in curves for radius in curve.description.added_radii}
+    added = added.difference(*(curve.description.fixed_radii for curve in curves))
     description = Description(
-        study=WORST_CASE, norm=norm, kind="radius", title=title, method=method
+        study=WORST_CASE,
+        norm=norm,
+        kind="radius",
+        title=title,
+        method=method,
+        added_radii=tuple(sorted(added)),
     )
     return without_failed_attacks(Curve(description, models), clean)
 

@@ -1,7 +1,7 @@
 """Grids: studies that score each image in many cells, each a source, condition and radius."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -78,6 +78,19 @@ class Grid:
 
     def images(self, model: str) -> pd.Index:
         return next(iter(self.models[model].values())).index
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many of the run's first images each model has finished, with those for fitting."""
+        return {m: unscored(self.description) + len(self.images(m)) for m in self.models}
+
+    def first(self, counts: Mapping[str, int]) -> "Grid":
+        skipped = unscored(self.description)
+        models = {
+            model: {cell: right.iloc[: counts[model] - skipped] for cell, right in cells.items()}
+            for model, cells in self.models.items()
+        }
+        return Grid(self.description, models)
 
     def groups(self, *models: str) -> dict[Cell, list[Cell]]:
         """The cells behind each mean, of those that all these models have results for.

@@ -11,7 +11,7 @@ from brittle.core.radii import format_radius
 
 def headline_metrics(analysis: Analysis) -> dict[str, float]:
     """Name each figure MODEL/STUDY/NORM/RADIUS/METRIC, without the parts that it doesn't have."""
-    metrics = {}
+    metrics, analysis = {}, analysis.headline
     for result, metric in _headlines(analysis):
         study, norm = result.description.study, result.description.norm
         name = metric.replace("accuracy", analysis.accuracy)

@@ -82,8 +82,8 @@ def _output_names(analysis: Analysis, clean: pd.DataFrame) -> dict[str, list[str
 
 def differing_images(analysis: Analysis) -> list[Differing]:
     """The images on which the scorecard's first two rows differ most, in both directions."""
-    view = analysis.by_group
-    if len(pair := best_first(view)[:2]) < 2 or not (tables := _outcomes(view, *pair)):
+    view, pair = analysis.by_group, best_first(analysis.headline.by_group)[:2]
+    if len(pair) < 2 or not (tables := _outcomes(view, *pair)):
         return []
     gaps = (tables[0].mean(axis=1, skipna=False) - tables[1].mean(axis=1, skipna=False)).dropna()
     found = []

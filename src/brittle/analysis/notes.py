@@ -1,7 +1,7 @@
 """What a reader should know about a run's data and its completeness."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import pandas as pd
 
@@ -62,21 +62,24 @@ def class_notes(summary: pd.DataFrame) -> Iterator[Note]:
         yield Note(text=text, study=f"classwise-{rows.norm.iloc[0]}")
 
 
-def worst_case_notes(worst_cases: Sequence[Curve], all_attacks: Sequence[Curve]) -> Iterator[str]:
-    def images(curve: Curve) -> int:
-        return max(len(scores.right) for scores in curve.models.values())
-
-    for worst in worst_cases:
-        most = max(
-            images(curve)
-            for curve in all_attacks
-            if curve.description.norm == worst.description.norm
+def unequal_images(counts: Collection[int]) -> Iterator[str]:
+    if len(counts) > 1:
+        yield (
+            f"Each figure of the scorecard and the verdict rests on the {min(counts)} images that "
+            f"every model has finished in every study. Some studies have {max(counts)}: see their "
+            "own tables, or run the others with a larger --limit."
         )
-        if images(worst) < most:
-            yield (
-                f"{worst.heading}, and so the verdict, rests on the {images(worst)} images "
-                f"that every attack met. Some studies have {most}: see their own tables."
-            )
+
+
+def unequal_draws(manifest: Manifest, attacks: Sequence[Curve]) -> Iterator[str]:
+    attacked = {model for curve in attacks for model in curve.models}
+    draws = {name: m.draws for name, m in manifest.models.items() if m.draws and name in attacked}
+    if fewer := [name for name, count in draws.items() if count < max(draws.values())]:
+        yield (
+            f"The attacks on {some_of(fewer)} had fewer draws than another model's "
+            f"{max(draws.values())}, so they are weaker and rank nothing. Give the random models "
+            "the same 'draws'."
+        )
 
 
 def grid_notes(grid: Grid, manifest: Manifest, summary: pd.DataFrame) -> Iterator[str]:

@@ -46,6 +46,7 @@ class RankingMetric(NamedTuple):
 
 def rankings(analysis: Analysis) -> list[Ranking]:
     """Rank the groups, if there are any, and the models, unless the groups speak for them all."""
+    analysis = analysis.headline
     if not analysis.groups.named:
         return _rankings(analysis)
     of_groups = _rankings(analysis.by_group)

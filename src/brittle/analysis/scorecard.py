@@ -78,7 +78,7 @@ class Scorecard:
 
 
 def scorecard(analysis: Analysis) -> Scorecard:
-    view = analysis.by_group
+    view = analysis.headline.by_group
     columns = list(_measured(view))
     if view.has_clean and view.manifest.data.labelled:
         columns.append(Column("weakest_class", "Weakest class", "share", _weakest_classes(view)))

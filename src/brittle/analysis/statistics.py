@@ -62,6 +62,21 @@ def sign_flip_p(differences: NDArray[np.int64]) -> float:
     return float(min(1, 2 * chances[: smaller + 1].sum()))
 
 
+def first_column_p(table: NDArray[np.float64], tie: float) -> float:
+    """The exact two-sided rank test of whether each row's first value is one among the others.
+
+    If so, it could as well have been any of the row's values. Those within `tie` count as equal.
+    """
+    gaps = table[:, :, None] - table[:, None, :]
+    columns = table.shape[1]
+    ranks = columns + (gaps > tie).sum(2) - (gaps < -tie).sum(2)
+    chances = np.ones(1)  # of each total of the ranks
+    for row in ranks:
+        chances = np.convolve(chances, np.bincount(row) / columns)
+    total = ranks[:, 0].sum()
+    return float(min(1, 2 * min(chances[: total + 1].sum(), chances[total:].sum())))
+
+
 @lru_cache(1024)
 def _fair_binomial(count: int) -> NDArray[np.float64]:
     return np.asarray(stats.binom.pmf(np.arange(count + 1), count, 0.5))

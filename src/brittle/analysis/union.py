@@ -9,10 +9,15 @@ from brittle.core.radii import NORMS, format_radius
 from brittle.core.records import UNION, Description
 
 
+def threats_of(worst_cases: Sequence[Curve]) -> list[tuple[Curve, float]]:
+    """Each threat with its largest radius, of those that weren't added to suit the models."""
+    largest = [max({0.0, *w.radii} - set(w.description.added_radii)) for w in worst_cases]
+    return [(worst, radius) for worst, radius in zip(worst_cases, largest, strict=True) if radius]
+
+
 def unions(worst_cases: Sequence[Curve]) -> list[Curve]:
-    """The union over each threat's largest radius, if the run has two threats or more."""
-    threats = [(worst, worst.radii[-1]) for worst in worst_cases if any(worst.radii)]
-    if len(threats) < 2:
+    """The union of the run's threats, if it has two or more."""
+    if len(threats := threats_of(worst_cases)) < 2:
         return []
     models = {}
     for model in threats[0][0].models:

@@ -15,20 +15,21 @@ def check(
         float | None, option("SHARE", "Fail below this accuracy, such as 0.4.")
     ] = None,
     confident: Annotated[
-        bool, switch("--confident", "Hold the interval's lower end to --min-accuracy.")
-    ] = False,
+        bool | None,
+        switch("--confident/--no-confident", "Compare the interval (default), or the value."),
+    ] = None,
     against: Annotated[
-        Path | None, option("DIR", "An earlier run. Alone, it fails only a significant fall.")
+        Path | None, option("DIR", "An earlier run, from which accuracy must not fall.")
     ] = None,
     max_drop: Annotated[
-        float | None, option("SHARE", "Fail unless the fall is surely within this, such as 0.02.")
+        float | None, option("SHARE", "The fall that --against allows. Default: 0.05.")
     ] = None,
     model: Annotated[list[str] | None, option("NAME", "A model or a group. Default: all.")] = None,
     study: Annotated[
         str | None,
-        option("NAME", "clean, worst_case or corruptions. Default: worst_case; --max-drop, all."),
+        option("NAME", "clean, worst_case (default), union or corruptions. With --against: all."),
     ] = None,
-    eps: Annotated[str | None, option("RADII", "Default: every radius of the run.")] = None,
+    eps: Annotated[str | None, option("RADII", "Default: every fixed radius of the run.")] = None,
     norm: Annotated[str | None, option("NORM", "Default: every norm, or linf with --eps.")] = None,
     corruption: Annotated[str | None, option("NAME", "Check this one, such as fog.")] = None,
     class_name: Annotated[
@@ -39,14 +40,14 @@ def check(
     as_json: Annotated[bool, switch("--json", "Print the outcome as JSON.")] = False,
     markdown: Annotated[Path | None, option("FILE", "Write a summary for a pull request.")] = None,
 ) -> None:
-    """Exit with 3 if a run's accuracy is too low, has fallen, or is withheld. For CI."""
+    """Exit with 3 unless a run's accuracy is surely high enough, or hasn't fallen. For CI."""
     from brittle.analysis.gate import check_run, output
-    from brittle.analysis.gate.checks import Check, all_pass
+    from brittle.analysis.gate.checks import Check, MisplacedRule, all_pass
     from brittle.analysis.gate.rules import read_rule, read_rules
 
     flags = {
         "min_accuracy": min_accuracy,
-        "confident": confident or None,
+        "confident": confident,
         "against": against,
         "max_drop": max_drop,
         "model": model or None,
@@ -61,6 +62,8 @@ def check(
     try:
         rules = read_rules(config, given) if config else [read_rule(given)]
         checks = check_run(folder, rules)
+    except MisplacedRule as error:
+        checks = [Check(result="fail", reason="misplaced", text=str(error))]
     except BrittleError as error:
         if markdown:  # or an earlier pass would stay there
             _write(markdown, output.as_markdown([Check(result="fail", text=str(error))]))

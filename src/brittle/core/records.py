@@ -32,6 +32,7 @@ class Description(BaseModel):
     title: str
     method: str
     radii: tuple[float, ...] = ()  # where its accuracy is reported
+    added_radii: tuple[float, ...] = ()  # those that joined because the default ones were too small
     attacks: tuple[str, ...] = ()  # the names in its records' `attack` column
     gradient_free: tuple[str, ...] = ()  # those of them that need no gradient
     counted: str = ""  # for a query attack, the records' column that holds its count
@@ -68,6 +69,11 @@ class Description(BaseModel):
     def epsilons(self) -> list[float]:
         """The radii at which each image has a record, in the order that they joined the run."""
         return list(self.settings.get("eps", ()))
+
+    @property
+    def fixed_radii(self) -> set[float]:
+        """The radii that don't depend on the models, and so are the same from run to run."""
+        return set(self.radii) - set(self.added_radii)
 
     @property
     def revision(self) -> int:

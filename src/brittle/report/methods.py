@@ -35,6 +35,12 @@ def _sentences(analysis: Analysis) -> Iterator[str]:
     if data.restricted:
         yield "Only the outputs of the data's classes competed."
     yield from (_chosen(norm, radii) for norm, radii in run.auto_eps.items())
+    for worst in analysis.worst_cases:
+        if added := [
+            format_radius(r, worst.description.norm) for r in worst.description.added_radii
+        ]:
+            title = NORMS[worst.description.norm].title
+            yield f"No model fell at the default {title} radii, so we added {_listed(added)}."
     yield from (_study(entry) for entry in run.measurements.values() if entry.kind != "clean")
     for name, model in run.models.items():
         if set(model.precisions_used) - {"fp32"}:

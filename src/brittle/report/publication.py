@@ -82,7 +82,7 @@ def _cited(description: Description) -> str:
 
 def results_table(analysis: Analysis) -> str:
     """A row for each model or group and a column for each attack, in a block for each radius."""
-    view = analysis.by_group
+    view = analysis.headline.by_group
     curves = [*view.attacks, *view.worst_cases]
     titles = list(dict.fromkeys(curve.description.title for curve in curves))
     threats = [(worst.description.norm, r) for worst in view.worst_cases for r in worst.radii if r]

@@ -23,6 +23,8 @@ def scorecard_table(analysis: Analysis) -> Table:
     if view.of_groups:
         caption += " (each group's mean)"
     caption += ", with 95% intervals"
+    if len(analysis.counts) > 1:
+        caption += f", on the {min(analysis.counts)} images that all the results share"
     if view.worst_cases:
         caption += "; at a radius, the worst case"
     for mark in sorted({cell.mark for cells in rows.values() for cell in cells} - {""}):

@@ -15,7 +15,7 @@ from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.report.page import write_report
 from brittle.runner.cache import ModelCache
 from brittle.runner.dispatch import Dispatcher, Pool
-from brittle.runner.effort import until_converged
+from brittle.runner.larger_radii import until_a_model_falls
 from brittle.runner.local import run_locally
 from brittle.runner.preflight.prepare import plan, prepare, register
 from brittle.runner.processes import ProcessPool
@@ -69,7 +69,7 @@ def execute(settings: Settings, store: RunStore, display: Display) -> RunContext
         context.on_gpus = workers.pool.on_gpus if workers else device.type != "cpu"
         context.workers = workers.pool.size if workers else 1
         manifest = register(context, measurements, selection)
-        for schedule in until_converged(Schedule(context, measurements, manifest, display)):
+        for schedule in until_a_model_falls(Schedule(context, measurements, manifest, display)):
             if workers:
                 workers.run(schedule)
             else:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from brittle.analysis.analyse import analyse
 from brittle.analysis.notes import merged, remedies
 from brittle.config.settings import Settings
+from brittle.core.radii import NORMS
 from brittle.data.source import Item
 from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.report.page import write_report
@@ -99,7 +100,9 @@ def _work(
     measurement, first = scheduled[0]
     tasks, phase = [task for _, task in scheduled], first.phase
     count = sum(task.cost.total for task in tasks)
-    counted = Work(first.cost.title, count, first.cost.unit, count * _counted(context, first))
+    norm = first.description.norm
+    title = f"{first.cost.title} ({NORMS[norm].title})" if norm else first.cost.title
+    counted = Work(title, count, first.cost.unit, count * _counted(context, first))
     if phase is Phase.PRECISION:  # later searches use the precision that it chooses
         seconds = _time(measurement, first, context, loaded).seconds
         return counted._replace(seconds=seconds, timed=count)

@@ -1,5 +1,6 @@
 """Sets aside a measurement's results that this release can't continue."""
 
+from collections.abc import Collection, Mapping
 from itertools import count
 
 from pydantic import BaseModel
@@ -29,9 +30,18 @@ def supersede_model(store: RunStore, manifest: Manifest, model: str) -> None:
         if file_stem(model) in name
     ]
     _move(store, names, file_stem(model), "run.json", manifest)
-    for entry in manifest.measurements.values():
-        entry.images.pop(model, None)
-    manifest.measurements = {key: m for key, m in manifest.measurements.items() if m.images}
+    manifest.measurements = without(manifest.measurements, [model])
+
+
+def without(
+    measurements: Mapping[str, MeasurementEntry], models: Collection[str]
+) -> dict[str, MeasurementEntry]:
+    """Take these models out of the measurements, and return those that have others."""
+    for entry in measurements.values():
+        for model in models:
+            entry.images.pop(model, None)
+            entry.raised_efforts.pop(model, None)
+    return {key: entry for key, entry in measurements.items() if entry.images}
 
 
 def _move(store: RunStore, names: list[str], title: str, entry_file: str, entry: BaseModel) -> None:

@@ -10,6 +10,8 @@ from brittle.studies.measurement import Measurement
 
 
 class ClasswiseStudy(AttackStudy):
+    grows = False
+
     def __init__(self) -> None:
         super().__init__("classwise", BasicPGD)
         self.summary = "PGD's accuracy for each class, and how alike the models' weak classes are."

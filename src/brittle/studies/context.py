@@ -15,6 +15,7 @@ from brittle.data.labels import LabelMap
 from brittle.data.source import Item
 from brittle.data.stream import PixelReader
 from brittle.remedies.remedy import Remedies
+from brittle.store.black_boxes import BlackBoxEntry
 from brittle.store.manifest import MeasurementEntry, ModelEntry
 from brittle.store.run import RECORDS, SHARD, RunStore
 from brittle.studies.task import Sample
@@ -31,7 +32,9 @@ class ModelInfo:
     labels: LabelMap
     seconds_a_pass: float
     remedies: Remedies
+    kept: Sequence[int] = ()  # its own numbers for the outputs that --restrict-classes leaves
     starts_afresh: bool = False  # its stored results were made with other remedies
+    black_box: BlackBoxEntry | None = None  # if it is one, and the run has a folder
     first_records: list[Record] = field(default_factory=list)  # clean ones, not yet saved
 
 
@@ -44,6 +47,7 @@ class RunContext:
     stored: dict[str, MeasurementEntry]  # what earlier commands put in the folder
     models: dict[str, ModelInfo] = field(default_factory=dict)
     auto_eps: dict[str, list[float]] = field(default_factory=dict)  # if the command asked for that
+    gone: list[str] = field(default_factory=list)  # groups' members that have lost their files
     hardware: str = ""  # that the tasks run on
     on_gpus: bool = False
     workers: int = 1

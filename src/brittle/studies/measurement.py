@@ -43,6 +43,7 @@ class Measurement:
     needs: Access = Access.LABELS
     phase: Phase = Phase.ATTACK
     follows_eps: bool = False
+    may_add_radii: bool = False  # the user gave none, and larger ones would show more
     half_precision_epsilons: Sequence[float] = ()  # the radii at which it may use fp16 or bf16
 
     def set_shape(self, shape: Shape) -> None:
@@ -54,7 +55,7 @@ class Measurement:
     def check_models(self, context: RunContext) -> None:
         """Refuse models that don't suit the measurement, once they have been tried."""
         if self.description.target:
-            check_target(self.description.target, context)
+            check_target(self.description, context)
         for name, model in context.models.items():
             if model.entry.draws and self.description.kind == "distance":
                 raise BrittleError(

@@ -64,6 +64,7 @@ class StrongStudy(AttackStudy):
             needs=attack.access,
             phase=Phase.REFINE,
             follows_eps=True,
+            may_add_radii=self.may_add_radii(config, attack),
             may_raise_effort="effort" not in config.options,
         )
         return [measurement]

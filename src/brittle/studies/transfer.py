@@ -34,6 +34,8 @@ READING = (
 
 
 class TransferStudy(AttackStudy):
+    grows = False
+
     def __init__(self) -> None:
         super().__init__("transfer", IFGSM)
 

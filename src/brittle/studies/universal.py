@@ -43,6 +43,8 @@ READING = (
 
 
 class UniversalStudy(AttackStudy):
+    grows = False
+
     def __init__(self) -> None:
         super().__init__("universal", Universal)
 

@@ -45,21 +45,10 @@ def _against(rule: Rule, run: Run, old: Run) -> Iterator[Check]:
     yield from trust_checks(run, points, rule.allow)
     pairs, warnings = baseline.paired(points, run, old, rule)
     yield from warnings
-    earlier = [before for _, before in pairs]
-    fit = [
-        (now, before)
-        for now, before in pairs
-        if is_fit(run, now, rule.allow) and is_fit(old, before, rule.allow)
-    ]
-    if rule.max_drop is None:
-        withheld = [before for before in earlier if not is_fit(old, before, rule.allow)]
-        if withheld:
-            yield from trust_checks(old, withheld, rule.allow, f"In {old.folder}: ")
-        if fit:
-            yield from thresholds.no_significant_fall(fit, old.folder)
-        return
     if old.folder.samefile(run.folder):
         yield Check(result="warn", text="The run is set against itself, so nothing can fall.")
     yield from baseline.unmatched(pairs, old, rule)
-    yield from trust_checks(old, earlier, rule.allow, f"In {old.folder}: ")
-    yield from (thresholds.max_drop(*pair, rule.max_drop, old.folder) for pair in fit)
+    yield from trust_checks(old, [before for _, before in pairs], rule.allow, f"In {old.folder}: ")
+    for now, before in pairs:
+        if is_fit(run, now, rule.allow) and is_fit(old, before, rule.allow):
+            yield thresholds.max_drop(now, before, rule.max_drop, rule.confident, old.folder)

@@ -14,24 +14,24 @@ from brittle.analysis.gate.points import (
     clean_point,
     corruption_cells,
     corruption_point,
+    union_point,
 )
 from brittle.analysis.gate.rules import Rule
-from brittle.core.errors import BrittleError, some_of
-from brittle.core.records import Description
+from brittle.core.errors import some_of
+from brittle.core.records import UNION, Description
 
 SHARED = 0.9  # the share of the earlier run's images that this run must have too
 Pair = tuple[Point, Point]  # now and before, on the same images
 
 
 def studies(rule: Rule, run: Run, old: Run) -> list[str]:
-    """The studies to compare, which for `max_drop` default to all that either run has."""
+    """The studies to compare, which default to all that either run has."""
     if rule.names_a_study:
         return [rule.study]
-    if rule.max_drop is None:
-        return ["clean", "worst_case"]
     present = {
         "clean": run.analysis.has_clean,
         "worst_case": rule.attack_norm or run.analysis.worst_cases or old.analysis.worst_cases,
+        UNION: not rule.attack_norm and (run.analysis.unions or old.analysis.unions),
         "corruptions": run.corruptions or old.corruptions,
     }
     return [study for study, is_there in present.items() if is_there]
@@ -42,7 +42,7 @@ def paired(
 ) -> tuple[list[Pair], list[Check]]:
     """Return the pairs, and a warning if they leave out images."""
     _check_same_images(run, old)
-    attacked = any(point.radius is not None for point in points)
+    attacked = any(point.worst_cases for point in points)
     lacking = sorted(_worst_cases(old).keys() - _worst_cases(run).keys())
     if attacked and lacking and not rule.attack_norm:
         norms = some_of(lacking)
@@ -72,19 +72,17 @@ def _check_same_images(run: Run, old: Run) -> None:
         way_out = "Use the same in both runs."
         if now.shape == before.shape and not before.resize.always:
             way_out = f"Run this one again with --crop {before.crop:g}."
-        raise BrittleError(f"{old.folder} has another image size or crop. {way_out}")
+        raise MissingResults(f"{old.folder} has another image size or crop. {way_out}")
     if now.decoding != before.decoding:
-        raise BrittleError(
-            f"{old.folder} has another --alpha or --exif. Use the same in both runs."
-        )
+        raise MissingResults(f"{old.folder} has another --alpha or --exif. Use the same in both.")
     if now.restricted != before.restricted:
-        raise BrittleError(f"Only one of this run and {old.folder} has --restrict-classes.")
+        raise MissingResults(f"Only one of this run and {old.folder} has --restrict-classes.")
 
 
 def _pair(point: Point, run: Run, old: Run, shared: pd.Index) -> Pair:
     before = _earlier(point, run, old)
     if point.class_name:
-        before = before.among(old.images_of(point.class_name))
+        before = before.of_class(point.class_name, old.images_of(point.class_name))
     images = before.right.index.intersection(point.right.index).intersection(shared)
     if images.empty or len(images) < SHARED * len(before.right):
         raise MissingResults(
@@ -99,8 +97,13 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
     """Find this point in the earlier run, for the model of the same name or else its only model."""
     names = list(old.analysis.manifest.models)
     if point.model not in names and len(names) > 1:
-        raise BrittleError(f"{old.folder} has no model {point.model!r}. Choose with --model.")
+        raise MissingResults(f"{old.folder} has no model {point.model!r}. Choose with --model.")
     model = point.model if point.model in names else names[0]
+    if point.threats:
+        for threat in point.threats:
+            _earlier(threat, run, old)
+        return union_point(old, model)
+
     if point.description.kind == "clean":
         return clean_point(old, model)
 
@@ -111,8 +114,16 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
 
     now, before = _attacks(run, point.model, point), _attacks(old, model, point)
     _check_same_revisions(now, before, old)
-    if _settings(now) != _settings(before):
+    if _settings(now, point.radius) != _settings(before, point.radius):
         raise _met_other("attacks, radii", model, old)
+    ours, theirs = (
+        r.analysis.manifest.models[m].draws for r, m in ((run, point.model), (old, model))
+    )
+    if ours and theirs and ours != theirs:
+        raise MissingResults(
+            f"The attacks on {model} had {theirs} draws in {old.folder} and {ours} here, so a "
+            "change in its accuracy would say nothing. Give it the same 'draws' in both."
+        )
     return replace(point, model=model).under(_worst_cases(old)[point.description.norm])
 
 
@@ -143,14 +154,14 @@ def _check_same_revisions(now: list[Description], before: list[Description], old
             )
 
 
-def _settings(attacks: list[Description]) -> Any:
+def _settings(attacks: list[Description], radius: float) -> Any:
     def alike(attack: Description) -> dict[str, Any]:
         # `eps` repeats the radii, in the order that they joined the run.
         settings = attack.settings | {"export": "", "eps": ""}
         # From the default up, an effort only says where the accuracy stopped falling.
         return settings | {"effort": min(attack.effort, 1)} if attack.effort else settings
 
-    return {attack.study: (alike(attack), set(attack.radii)) for attack in attacks}
+    return {each.study: (alike(each), each.fixed_radii, radius in each.radii) for each in attacks}
 
 
 def _corruptions(run: Run, model: str, point: Point) -> Any:

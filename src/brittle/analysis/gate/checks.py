@@ -6,11 +6,15 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from brittle.core.errors import BrittleError
 
-Reason = Literal["worse", "too_few_images", "missing", "distrusted"]
+Reason = Literal["worse", "too_few_images", "missing", "distrusted", "misplaced"]
 
 
 class MissingResults(BrittleError):
     """A run lacks the results that a rule is about."""
+
+
+class MisplacedRule(BrittleError):
+    """A file has a rule where it would go unchecked."""
 
 
 class Check(BaseModel):

@@ -13,6 +13,7 @@ REASONS = {
     "too_few_images": "too few images",
     "missing": "results are missing",
     "distrusted": "results are distrusted",
+    "misplaced": "a rule is in the wrong place",
 }
 
 
@@ -54,7 +55,7 @@ def _table(checks: list[Check]) -> Iterator[str]:
             _result(check),
             _code(str(check.subject)).replace("|", r"\|"),
             f"{value}{unit} ({low} to {high})",
-            "no significant fall" if check.required is None else f"≥ {required}{unit}",
+            f"≥ {required}{unit}",
             f"{check.n:,}",
             note,
         ]

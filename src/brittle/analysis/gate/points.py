@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from brittle.analysis.analyse import Analysis, analyse
-from brittle.analysis.curves import Curve
+from brittle.analysis.curves import Curve, attacks_at
 from brittle.analysis.gate.checks import MissingResults
 from brittle.analysis.gate.rules import Rule
 from brittle.analysis.grids import Cell, Grid
+from brittle.analysis.union import threats_of
 from brittle.core.errors import did_you_mean, some_of
 from brittle.core.radii import format_radius, parse_radii
-from brittle.core.records import Description
+from brittle.core.records import UNION, Description
 from brittle.store.files import DiskFiles
 from brittle.store.run import ImageEntry, RunStore
 
@@ -73,16 +74,24 @@ class Point:
     radius: float | None = None
     corruption: str | None = None
     class_name: str | None = None
+    threats: tuple["Point", ...] = ()  # the worst cases that it is the union of
 
     def __str__(self) -> str:
-        what = "clean" if self.description.kind == "clean" else self.description.heading
+        what = "clean" if self.description.study == "clean" else self.description.heading
         if self.radius is not None:
             what += f" {format_radius(self.radius, self.description.norm)}"
         in_class = self.class_name and f"class {self.class_name}"
         return ", ".join(filter(None, [self.model, what, self.corruption, in_class]))
 
-    def among(self, images: pd.Index) -> "Point":
-        return replace(self, right=self.right[self.right.index.isin(images)])
+    @property
+    def worst_cases(self) -> tuple["Point", ...]:
+        """The accuracies under attack that it rests on."""
+        return self.threats if self.radius is None else (self,)
+
+    def of_class(self, name: str, images: pd.Index) -> "Point":
+        right = self.right[self.right.index.isin(images)]
+        threats = tuple(threat.of_class(name, images) for threat in self.threats)
+        return replace(self, right=right, class_name=name, threats=threats)
 
     def under(self, curve: Curve) -> "Point":
         """The same model, radius and class under another attack."""
@@ -100,12 +109,14 @@ def select(run: Run, rule: Rule, studies: Sequence[str]) -> list[Point]:
                 points.append(clean_point(run, model))
             elif study == "corruptions":
                 points.append(corruption_point(run, model, rule.corruption))
+            elif study == UNION:
+                points.append(union_point(run, model))
             else:
                 points += _worst_case_points(run, model, rule)
     if not rule.class_name:
         return points
     members = run.images_of(rule.class_name)
-    points = [replace(point.among(members), class_name=rule.class_name) for point in points]
+    points = [point.of_class(rule.class_name, members) for point in points]
     for point in points:
         if point.right.empty:
             raise MissingResults(f"{point}: no image of this class has a result.")
@@ -133,6 +144,20 @@ def corruption_point(run: Run, model: str, name: str | None) -> Point:
     return Point(model, grid.description, grid.mean(model, cells), corruption=name)
 
 
+def union_point(run: Run, model: str) -> Point:
+    union = next((union for union in run.analysis.unions if model in union.models), None)
+    if union is None:
+        raise MissingResults(
+            f"{model} has no union in {run.folder}. That takes two threats or more, and the model "
+            "must have met them all."
+        )
+    threats = tuple(
+        Point(model, worst.description, worst.models[model].right[radius], radius)
+        for worst, radius in threats_of(run.analysis.worst_cases)
+    )
+    return Point(model, union.description, union.models[model].right[0.0], threats=threats)
+
+
 def _worst_case_points(run: Run, model: str, rule: Rule) -> list[Point]:
     norm = rule.attack_norm
     found = [
@@ -140,6 +165,7 @@ def _worst_case_points(run: Run, model: str, rule: Rule) -> list[Point]:
         for curve in run.analysis.worst_cases
         if norm in (None, curve.description.norm) and model in curve.models
         for radius in curve.models[model].right
+        if rule.eps is not None or radius not in curve.description.added_radii
     ]
     if not found:
         where = f"in {norm} in this run." if norm else "in this run. Choose another --study."
@@ -156,22 +182,21 @@ def _worst_case_points(run: Run, model: str, rule: Rule) -> list[Point]:
 
 
 def attacks_behind(analysis: Analysis, point: Point) -> list[Curve]:
-    """The attacks that the point is the worst case of, if it is one."""
-    if (radius := point.radius) is None:
-        return []
-    same_norm = (
-        curve for curve in analysis.all_attacks if curve.description.norm == point.description.norm
-    )
-    return [curve for curve in same_norm if point.model in curve.models and curve.covers(radius)]
+    """The attacks that the point is the worst case of."""
+    return attacks_at(analysis.all_attacks, point.model, point.description.norm, point.radius or 0)
 
 
 def on_more_images(run: Run, points: Sequence[Point]) -> Iterator[Point]:
-    """Yield the attacks that ran on more images than the worst case, which may show more errors."""
+    """Yield each part of these points that ran on more images, and so may show more errors."""
     for point in points:
-        for curve in attacks_behind(run.analysis, point):
-            if point.radius in curve.models[point.model].right:
-                other = point.under(curve)
+        for worst in point.worst_cases:
+            curves = attacks_behind(run.analysis, worst)
+            attacks = (
+                worst.under(c) for c in curves if worst.radius in c.models[point.model].right
+            )
+            for part in attacks:
                 if point.class_name:
-                    other = other.among(run.images_of(point.class_name))
-                if len(other.right) > len(point.right):
-                    yield other
+                    part = part.of_class(point.class_name, run.images_of(point.class_name))
+                if len(part.right) > len(point.right):
+                    yield part
+        yield from (worst for worst in point.threats if len(worst.right) > len(point.right))

@@ -1,11 +1,12 @@
 """What `brittle check` is asked, from its flags or from a settings file's `[[check]]` tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from brittle.analysis.gate.checks import MisplacedRule
 from brittle.config.options import Commas, Options
 from brittle.config.settings import Settings, read_config
 from brittle.core.errors import BrittleError, did_you_mean
@@ -16,10 +17,10 @@ ALLOWABLE = (
     *("randomised", "scores", "masked_gradient", "surrogate"),
     *("batch_dependent", "softmax", "saturated"),
     *("nan", "zero_gradient", "gradient_free", "plateau", "still_falling"),
-    *("invalid", "unmet", "no_gradient", "targeted", "unlabelled"),
+    *("invalid", "unmet", "no_gradient", "targeted", "weak_attacks", "unlabelled"),
 )
 BESIDE_A_FILE = ("against", "model", "allow", "confident")  # the flags that reach its rules
-THRESHOLDS = {"min_accuracy", "max_drop"}
+TESTS = {"min_accuracy", "max_drop", "against"}  # a table with any of these is a rule
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -32,16 +33,13 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-Share = Annotated[float | None, BeforeValidator(_not_a_switch)]
-
-
 class Rule(Options):
-    min_accuracy: Share = Field(None, ge=0, le=1)
-    confident: bool = False
+    min_accuracy: Annotated[float | None, BeforeValidator(_not_a_switch)] = Field(None, ge=0, le=1)
+    confident: bool = True
     against: Path | None = None
-    max_drop: Share = Field(None, ge=0, lt=1)
+    max_drop: Annotated[float, BeforeValidator(_not_a_switch)] = Field(0.05, ge=0, lt=1)
     model: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    study: Literal["clean", "worst_case", "corruptions"] = "worst_case"
+    study: Literal["clean", "worst_case", "union", "corruptions"] = "worst_case"
     eps: Any = None
     norm: Norm | None = None
     corruption: str | None = Field(None, min_length=1)
@@ -64,14 +62,10 @@ def read_rule(written: Mapping[str, Any]) -> Rule:
     if "corruption" in values:
         values.setdefault("study", "corruptions")
     rule = Rule.read(values, also=("class",))
-    if rule.max_drop is not None and rule.against is None:
+    if "max_drop" in values and rule.against is None:
         raise BrittleError("--max-drop needs --against, the earlier run that the fall is from.")
-    if rule.confident and rule.min_accuracy is None:
-        raise BrittleError("--confident needs --min-accuracy. --max-drop always uses its interval.")
     if rule.min_accuracy is None and rule.against is None:
         raise BrittleError("There is nothing to check. Give --min-accuracy, --against or --config.")
-    if rule.against and rule.max_drop is None and (rule.names_a_study or rule.class_name):
-        raise BrittleError("--against needs --max-drop for a study, a corruption or a class.")
     if rule.attack_norm and rule.study != "worst_case":
         raise BrittleError(f"--eps and --norm are for the worst case, not for {rule.study}.")
     if rule.eps is not None and rule.attack_norm:
@@ -98,36 +92,48 @@ def read_rules(file: Path, flags: Mapping[str, Any]) -> list[Rule]:
             rules.append(read_rule(_with_flags(table, flags, file.parent)))
         except BrittleError as error:
             raise BrittleError(f"In [[check]] number {number} of {file}: {error}") from None
-    for key in ("against", "confident"):
-        if key in flags and not any(getattr(rule, key) for rule in rules):
-            raise BrittleError(f"--{key} reaches no rule of {file}.")
+    if "against" in flags and not any(rule.against for rule in rules):
+        raise BrittleError(f"--against reaches no rule of {file}.")
     return rules
 
 
 def _tables(file: Path) -> list[dict[str, Any]]:
     values = read_config(file)
-    tables = values.pop("check", [])
-    # A rule in the wrong place must not go unchecked while the others pass.
-    models = {f"models.{name}": table for name, table in values.get("models", {}).items()}
-    for key, value in (values | models).items():
-        if isinstance(value, dict) and value.keys() & THRESHOLDS:
-            raise BrittleError(f"In {file}, a rule fell into [{key}]. Start it with [[check]].")
-        if not isinstance(value, dict) and key not in Settings.model_fields:
-            raise BrittleError(
+    tables = values.get("check", [])
+    proper = tables if isinstance(tables, list) else []
+    for place, table in _rules_in(values):
+        if not any(table is each for each in proper):
+            where = f"fell into [{place}]" if place else "stands above the first table"
+            raise MisplacedRule(
+                f"In {file}, a rule {where}. Start it with [[check]], in double brackets."
+            )
+    for key, value in values.items():
+        if not isinstance(value, dict) and key not in ("check", *Settings.model_fields):
+            raise MisplacedRule(
                 f"In {file}, {key!r} is not a setting of the run. Each rule, with all its keys, "
                 "goes under a line [[check]]."
             )
-    if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
+    if not (proper and all(isinstance(table, dict) for table in proper)):
         raise BrittleError(f"{file} has no rules. Start each with [[check]], in double brackets.")
-    return tables
+    return proper
+
+
+def _rules_in(value: Any, place: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield every table that reads as a rule, however deep it is, with its dotted name."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _rules_in(item, place)
+    elif isinstance(value, dict):
+        if any(not isinstance(value[key], dict) for key in value.keys() & TESTS):
+            yield place, value
+        for key, item in value.items():
+            yield from _rules_in(item, f"{place}.{key}" if place else key)
 
 
 def _with_flags(table: dict[str, Any], flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    values = dict(table)
-    if isinstance(against := values.get("against"), str):
+    values = dict(table) | dict(flags)
+    if "min_accuracy" in table and not table.keys() & {"max_drop", "against"}:
+        values.pop("against", None)
+    elif "against" not in flags and isinstance(against := table.get("against"), str):
         values["against"] = folder / Path(against).expanduser()
-    reaches = {
-        "against": "max_drop" in table or "against" in table,
-        "confident": "min_accuracy" in table,
-    }
-    return values | {key: value for key, value in flags.items() if reaches.get(key, True)}
+    return values

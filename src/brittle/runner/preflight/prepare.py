@@ -19,8 +19,10 @@ from brittle.runner.cache import ModelCache
 from brittle.runner.memory import retry_until_it_fits, set_up, trial_on
 from brittle.runner.preflight.classes import match_labels, restricted
 from brittle.runner.preflight.images import Selection, select_images
+from brittle.runner.preflight.members import gone_members
 from brittle.runner.preflight.models import examine, try_clean
 from brittle.runner.preflight.radii import breaking_radii, spanning_radii
+from brittle.runner.preflight.recheck import recheck
 from brittle.runner.preflight.remedies import diagnose
 from brittle.runner.preflight.space import (
     new_space,
@@ -30,18 +32,18 @@ from brittle.runner.preflight.space import (
     wanted_by,
 )
 from brittle.runner.progress import Display
+from brittle.store.black_boxes import save_black_boxes
 from brittle.store.manifest import Check, DataEntry, Invocation, Manifest, Note
 from brittle.store.merging import (
     Fit,
     check_measurement,
-    check_model,
     check_same,
     has_other_remedies,
     merge,
     refuse,
 )
 from brittle.store.run import RunStore
-from brittle.store.superseding import supersede, supersede_model
+from brittle.store.superseding import supersede, supersede_model, without
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
 from brittle.studies.plan import check_source, plan_measurements
@@ -54,6 +56,7 @@ AFRESH = (
     "Its stored results were made with other remedies than it needs now, so it starts afresh. "
     "They go to superseded/."
 )
+GONE = "Its weights file is gone, so it leaves its group. Its results go to superseded/."
 
 
 def plan(settings: Settings, store: RunStore) -> list[Measurement]:
@@ -80,7 +83,8 @@ def prepare(
 ) -> tuple[RunContext, list[Measurement], Selection]:
     """Check the images and try the models. Nothing is written, so a refusal leaves no trace."""
     before = store.manifest()
-    stored = before.measurements if before else {}
+    gone = gone_members(settings.models, before) if before else []
+    stored = without(before.measurements, gone) if before else {}
     display.status("Checking the images")
     source = open_source(settings.data, Choices.of(settings))
     check_source(source, settings)
@@ -96,7 +100,7 @@ def prepare(
         space = new_space(settings, source, selection.survey, wanted)
 
     reader = PixelReader(source, space, selection.survey.digests, selection.survey)
-    context = RunContext(settings, store, reader, selection.items, stored)
+    context = RunContext(settings, store, reader, selection.items, stored, gone=gone)
     _validate(measurements, context)
     cache.trial = trial_on(reader.one(selection.items[0]), device, settings.batch_size)
     chosen = before.auto_eps if before else {}
@@ -121,6 +125,8 @@ def prepare(
     for name, info in context.models.items():
         if info.starts_afresh:
             display.warn(f"{name}: {AFRESH}")
+    for name in gone:
+        display.warn(f"{name}: {GONE}")
     measurements = [m for m in measurements if not _is_left_as_it_is(m, context)]
     for measurement in measurements:
         if _fit(measurement, context) is not Fit.SAME:
@@ -168,6 +174,7 @@ def _try_model(
     reader, settings = context.reader, context.settings
     loaded = set_up(cache.get(name), reader.space.shape, device, settings.batch_size)
     labels = retry_until_it_fits(lambda: match_labels(loaded, context), loaded)
+    kept = labels.used if settings.restrict_classes else ()
     if settings.restrict_classes:
         loaded, labels = restricted(loaded, labels, cache), labels.restricted()
     fingerprint, before = cache.fingerprints[name], context.store.manifest()
@@ -177,16 +184,16 @@ def _try_model(
     info = retry_until_it_fits(
         lambda: examine(loaded, context, labels, fingerprint, diagnosis), loaded
     )
-    context.models[name] = info
+    context.models[name], info.kept = info, kept
     info.entry.checks += [
         Check(name="model", of_gradient=False, **finding._asdict())
         for finding in loaded.module.findings
     ]
     if before and name in before.models:
         info.starts_afresh = has_other_remedies(before.models[name], info.entry)
-        check_model(context.store.name, name, before.models[name], info.entry)
         info.entry.preprocessing_cost = before.models[name].preprocessing_cost
         info.entry.own_clean = before.models[name].own_clean
+    retry_until_it_fits(lambda: recheck(loaded, context, clean), loaded)
     retry_until_it_fits(lambda: try_clean(loaded, context, clean), loaded)
     if info.first_records or not info.entry.own_clean:
         cost = retry_until_it_fits(lambda: preprocessing_cost(loaded, context), loaded)
@@ -207,15 +214,18 @@ def register(
             now.measurements[key].notes.append(_why_superseded(measurement, context))
         measurement.make_room(context)
     before = store.manifest()
-    for name, info in context.models.items():
-        if before and info.starts_afresh:
+    if before:
+        afresh = [name for name, info in context.models.items() if info.starts_afresh]
+        for name in (*afresh, *context.gone):
             supersede_model(store, before, name)
+        before.models = {n: entry for n, entry in before.models.items() if n not in context.gone}
     manifest = merge(before, now)
     for item in context.items:  # an image that was skipped before may have been mended
         manifest.data.skipped.pop(item.id, None)
     store.save_manifest(manifest)
     store.save_images(selection.entries)
     store.save_class_names({n: list(m.labels.class_names) for n, m in context.models.items()})
+    save_black_boxes(store, {n: m.black_box for n, m in context.models.items() if m.black_box})
     for name, model in context.models.items():
         if model.first_records:
             store.append(name, measurements[0].description.key, 0, model.first_records)
