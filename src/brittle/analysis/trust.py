@@ -290,11 +290,11 @@ def _race(model: str, curve: Curve, curves: Sequence[Curve], radius: float) -> R
     broke = within[list(description.gradient_free)].any(axis=1)
     if not description.is_gradient_free:
         excess, others = int(broke.sum()), int((within.any(axis=1) & ~broke).sum())
-        # AutoAttack's Square meets only what strong attacks have missed. An adaptive cascade's
+        # AutoAttack's Square meets only what long searches have missed. In the other cascades,
         # random search runs early, and takes a few images on any rugged model.
-        allowed = SQUARE_ALLOWANCE * len(broke)
-        if description.adaptive:
-            allowed = max(2, WIDE_LEAD * others)
+        allowed = max(2, WIDE_LEAD * others)
+        if description.study == "autoattack":
+            allowed = SQUARE_ALLOWANCE * len(broke)
         return Race(excess > allowed, excess, others, radius)
     by_gradient = [
         other.models[model].breaks.drop(columns=list(other.description.gradient_free))

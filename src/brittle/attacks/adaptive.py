@@ -2,18 +2,14 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Generator
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Self
 
 from brittle.attacks.base import Cascade
-from brittle.attacks.search import Plan, Problem, Result, Results, Search, T
+from brittle.attacks.search import Plan, Problem, Result, Results, Search
 from brittle.core.records import Status
-
-# It yields waves of searches, which need no radius, and is sent the last state of each.
-Waves = Generator[list[Search], list[Any], T]
 
 
 @dataclass
@@ -22,6 +18,8 @@ class History:
 
     clean_margin: float = math.inf
     margins: dict[int, float] = field(default_factory=dict)  # the lowest to each class
+    first_gain: float = 0  # what the first round left to gain, by its estimate
+    is_smooth: bool = False  # the gradient hardly turns on the way to the best point
     misled: bool = False  # the gradient disagreed with finite differences
     zero_gradient: bool = False
     failed: bool = False  # a search met NaN
@@ -50,8 +48,8 @@ class AdaptiveCascade(Cascade):
     effort: float
 
     @abstractmethod
-    def next_round(self, history: History, problem: Problem) -> Waves[None]:
-        """Run one round, and add what it finds to `history`."""
+    def next_round(self, history: History, problem: Problem) -> Plan[None]:
+        """Run one round, and add what it finds to `history`. Its searches need no radius."""
 
     def plan(self, problem: Problem) -> Plan[Results]:
         """Go down the radii until the image withstands one, which settles all the smaller ones.
@@ -96,7 +94,7 @@ class AdaptiveCascade(Cascade):
                         return result
                     if result.best is not None and result.margin < nearest.margin:
                         nearest = result
-                wave = _send(waves, [result.state for result in results])
+                wave = _send(waves, results)
             history.passes.append(passes)
             if nearest.margin < 0:  # only searches that take all their steps get past an example
                 break
@@ -107,8 +105,8 @@ class AdaptiveCascade(Cascade):
         )
 
 
-def _send(waves: Waves[None], states: list[Any]) -> list[Search] | None:
+def _send(waves: Plan[None], results: list[Result]) -> list[Search] | None:
     try:
-        return waves.send(states)
+        return waves.send(results)
     except StopIteration:
         return None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brittle.attacks.base import Batch, OneStep, Oracle, State, Targetable
-from brittle.attacks.losses import logit_difference, top_other_classes
+from brittle.attacks.losses import logit_difference, negative_margin, top_other_classes, without
 from brittle.core.randomness import normals
 from brittle.core.tensors import TINY, dot, per_row
 from brittle.threats.l2 import L2
@@ -26,13 +26,21 @@ class Linearised(State):
     classes: Tensor  # row × the classes that are nearest when clean
     predicted: Tensor  # the lowest margin to each of them, if the model were linear
     error: Tensor  # of the gradient against finite differences, as a share of its own length
+    # These are of the best point so far.
+    margin: Tensor
+    nearest: Tensor
+    turn: Tensor  # 1 less the cosine between its gradient and that class's near the image
+    slack: Tensor  # how much further the margin would fall from there, if the model were linear
 
 
 class Linearisation(OneStep[Linearised], Targetable):
-    """Takes each class's gradient at a point near the image, and checks the nearest class's."""
+    """Takes each class's gradient at a point near the image, and checks the nearest class's.
+
+    It then sets them against the gradient at `batch.start`, the best point so far.
+    """
 
     def passes(self) -> float:
-        return 2 + CLASSES + PROBES
+        return 4 + CLASSES + PROBES
 
     def start(self, model: Oracle, batch: Batch) -> Linearised:
         clean, eps, threat, zero = batch.clean, batch.eps, self.threat, torch.zeros_like(batch.seed)
@@ -66,6 +74,17 @@ class Linearisation(OneStep[Linearised], Targetable):
             missed = ((moved - values[:, 0] - dot(gradient, change)).abs() - rounding).clamp_min(0)
             usual = L2.norm(gradient) * L2.norm(change) / change[0].numel() ** 0.5
             errors.append(missed / usual.clamp_min(TINY))
-        margin = -self.negative_margin(logits, batch.label)
+        clean_margin = -self.negative_margin(logits, batch.label)
         error = torch.stack(errors).square().mean(0).sqrt()
-        return Linearised(clean, zero, margin, classes, torch.stack(predicted, 1), error)
+
+        best = threat.project(batch.start, clean, eps)
+        there, (_, lead, slope) = model.logits_and_gradient(best, negative_margin)
+        nearest = zero if self.target else without(there, batch.label).argmax(1)
+        is_nearest = classes == nearest[:, None]
+        first = gradients[
+            torch.arange(len(clean), device=clean.device), is_nearest.byte().argmax(1)
+        ]
+        cosine = dot(L2.step_direction(first), L2.step_direction(slope)) * is_nearest.any(1)
+        slack = dot(slope, threat.steepest(slope, clean, eps) - best).clamp_min(0)
+        near_the_image = clean_margin, classes, torch.stack(predicted, 1), error
+        return Linearised(best, zero, *near_the_image, -lead, nearest, 1 - cosine, slack)

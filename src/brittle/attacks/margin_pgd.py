@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from brittle.attacks.base import Batch, FixedEpsilonAttack, Oracle, State, Targetable
+from brittle.attacks.base import Batch, FixedEpsilonAttack, OneStep, Oracle, State, Targetable
 from brittle.attacks.losses import logit_difference, logit_of, without
 from brittle.core.randomness import normals, uniforms
 from brittle.core.tensors import annealed, choose, maybe_any
@@ -15,6 +15,7 @@ from brittle.threats.l2 import L2
 from brittle.threats.sparse import Sparse
 
 MOMENTUM, LAST_STEP = 0.3, 0.1
+ONWARD_STEP = 0.5  # the first, from a point that another search has reached
 TARGETED_MOMENTUM, TARGETED_LAST_STEP = 0.5, 0.01  # a target must pass several classes at once
 BLOCKS = 7  # along a side of a random start: noise this coarse moves a network more than fine noise
 WINDOW = 0.45  # the share of a side that a restart from the best point draws again
@@ -73,17 +74,19 @@ def note_margins(
 class MarginPGD(FixedEpsilonAttack[MarginState], Targetable):
     """Lowers the margin to `batch.target`, or to the nearest class where that is negative.
 
-    It takes `batch.steps` steps. With no target it starts from the image. With one, it starts near
-    `batch.start` if that is given, and otherwise at random. A targeted attack has only one margin,
-    which it reports as class 0's.
+    It takes `batch.steps` steps. With no target it goes on from `batch.start`, or else starts from
+    the image. With one, it starts near `batch.start`, or else at random. A targeted attack has only
+    one margin, which it reports as class 0's.
     """
 
+    tolerates_half = True
+
     def start(self, model: Oracle, batch: Batch) -> MarginState:
-        pixels = batch.clean
+        pixels = batch.start
         if maybe_any(at_random := _starts_at_random(batch)):
             pixels = choose(at_random, self._random_point(batch), pixels)
-        if maybe_any(batch.has_start):
-            pixels = choose(batch.has_start, self._partly_redrawn(batch), pixels)
+        if maybe_any(redrawn := batch.has_start & (batch.target >= 0)):
+            pixels = choose(redrawn, self._partly_redrawn(batch), pixels)
         return MarginState.at(batch, pixels, torch.zeros_like(pixels))
 
     def _random_point(self, batch: Batch) -> Tensor:
@@ -100,7 +103,8 @@ class MarginPGD(FixedEpsilonAttack[MarginState], Targetable):
         return self.threat.ascend(batch.start, _window(batch), 2 * eps, clean, eps)
 
     def step(self, model: Oracle, batch: Batch, state: MarginState) -> Tensor:
-        progress, eps, first = state.step / batch.steps, batch.eps, torch.ones_like(batch.eps)
+        progress, eps = state.step / batch.steps, batch.eps
+        first = torch.where(batch.has_start & (batch.target < 0), ONWARD_STEP, 1.0)
         inside = torch.ones_like(batch.has_start)
         if wide := WIDENINGS.get(self.norm):
             at_random = _starts_at_random(batch)
@@ -125,6 +129,18 @@ class MarginPGD(FixedEpsilonAttack[MarginState], Targetable):
         state.pixels = self.threat.ascend(state.pixels, state.velocity, length, batch.clean, eps)
         state.step = state.step + 1
         return state.step >= batch.steps
+
+
+class Margins(OneStep[MarginState], Targetable):
+    """Reads the margins at `batch.start` in fp32."""
+
+    def start(self, model: Oracle, batch: Batch) -> MarginState:
+        state = MarginState.at(batch, batch.start, torch.zeros_like(batch.start))
+        logits = model.query(batch.start).logits
+        to_target = logit_difference(logits, batch.label, batch.target.clamp_min(0))
+        lead = to_target.where(batch.target >= 0, self.negative_margin(logits, batch.label))
+        note_margins(self, batch, state, logits, lead)
+        return state
 
 
 def _starts_at_random(batch: Batch) -> Tensor:

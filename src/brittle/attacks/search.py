@@ -1,7 +1,7 @@
 """What passes between an attack's plan and the engine: searches go down, and results come back."""
 
 import math
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -30,6 +30,7 @@ class Search(NamedTuple):
     target: int = -1
     steps: int = 0  # in place of the attack's own number, if the attack allows that
     draws: int = 0  # for each query of a random model, in place of its usual number
+    in_fp32: bool = False  # even if its attack tolerates half precision
 
 
 @dataclass(slots=True)
@@ -55,6 +56,7 @@ class Result:
     gradients: int = 0
     zero_gradient: bool = False
     rejected: bool = False  # the judge turned down an example that the search had found
+    in_half: bool = False  # the logits behind its state were rounded to half precision
     trace: list[float] | None = None  # the best distance at each of TRACE_MARKS
     state: Any = None
 
@@ -69,6 +71,7 @@ class Known(NamedTuple):
     broken_at: float = math.inf  # the least radius that has an example
     done: Collection[float] = ()  # the radii that need no search
     states: Mapping[float, Any] = {}  # what the same plan left at a radius, to go on from
+    start: Callable[[], Tensor] | None = None  # gives the best point of another attack's search
 
 
 class Problem(NamedTuple):

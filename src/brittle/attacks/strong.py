@@ -1,8 +1,8 @@
 """A cascade that spends its passes on the images, and the classes, that are near the boundary.
 
 An image is searched in rounds that grow. After each, its lowest margin is set against what a longer
-search might still gain. That is estimated from how far the round's searches disagreed, so it is
-small on a smooth model and large on a rugged one.
+search might still gain. Where the model is smooth around the image, all searches approach one
+optimum, and their trend gives that estimate. Elsewhere it comes from how far they disagreed.
 """
 
 import math
@@ -14,15 +14,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 from pydantic import Field
 from torch import Tensor
 
-from brittle.attacks.adaptive import AdaptiveCascade, History, Waves
+from brittle.attacks.adaptive import AdaptiveCascade, History
 from brittle.attacks.base import IterativeAttack, Targetable
 from brittle.attacks.eot import PROGRESS, over_draws
-from brittle.attacks.linearisation import ROUNDING, Linearisation
-from brittle.attacks.margin_pgd import MarginPGD, MarginState
+from brittle.attacks.linearisation import ROUNDING, Linearisation, Linearised
+from brittle.attacks.margin_pgd import MarginPGD, Margins, MarginState
 from brittle.attacks.search import Plan, Problem, Result, Search
 from brittle.attacks.sparse_rs import SparseRS
 from brittle.attacks.square import Square, SquareFromBest
 from brittle.attacks.tiles import TileSearch
+from brittle.core.tensors import TINY
 from brittle.core.tiles import Tiles
 from brittle.threats.sparse import Sparse
 
@@ -41,15 +42,24 @@ class Round(NamedTuple):
     # the disagreement. Both fall from round to round, since each costs about three times the last.
     share: float
     factor: float
+    # Around a smooth image: as much again as this round did, plus this share of the first estimate.
+    smooth_share: float
+    in_fp32: bool = True  # or else in the model's search precision
 
 
-FIRST = Round(6, (), 0, 1, 0, share=0.1, factor=2)
+FIRST = Round(6, (), 0, 0, 0, share=0.03, factor=1, smooth_share=1, in_fp32=False)
 LATER = (
-    Round(12, (0, 1, 2), 2, 2, 20, share=0.03, factor=4),
-    Round(20, (0, 1, 2, 3, 0), 5, 2, 60, share=0.005, factor=1),
-    Round(30, (0, 1, 2, 3, 4, 5, 0, 1, 0), 10, 3, 180, share=0, factor=0.15),
-    Round(50, (0, 1, 2, 3, 4, 5, 6, 7, 8), 20, 3, 500, share=0, factor=0.02),
+    Round(6, (0, 1, 2), 0, 1, 0, share=0.1, factor=2, smooth_share=0.25, in_fp32=False),
+    Round(12, (0, 1, 2), 2, 2, 20, share=0.03, factor=4, smooth_share=0.1, in_fp32=False),
+    Round(20, (0, 1, 2, 3, 0), 6, 2, 60, share=0.005, factor=1, smooth_share=0.03),
+    Round(30, (0, 1, 2, 3, 4, 5, 0, 1, 0), 12, 3, 180, share=0, factor=0.15, smooth_share=0.005),
+    Round(50, (0, 1, 2, 3, 4, 5, 6, 7, 8), 20, 3, 500, share=0, factor=0.02, smooth_share=0),
 )
+# The first estimate adds this many times the lost margin for the square of the gradient's turn,
+# and this many times the slack.
+BY_TURN, BY_SLACK = 2, 1.5
+SMOOTH_TURN = 0.3
+WAVES = 4  # the most that a round's refinements run in
 LAST_QUERIES = 5000  # the last round is Square alone, as AutoAttack runs it
 TARGETED_STEPS, SPARSE_STEPS = 3, 2  # times as many in each search
 GRADIENT_ERROR = 0.4  # against finite differences; past it, the gradient is not to be trusted
@@ -69,14 +79,14 @@ class Strong(AdaptiveCascade, Targetable):
     """Rounds of targeted PGD and random search, for as long as an image is near the boundary."""
 
     title = "Strong"
-    revision = 2
+    revision = 3
 
     effort: float = Field(
         1, gt=0, description="at 2, an image twice as far from the boundary goes on"
     )
 
     def passes(self) -> float:
-        return 100 * math.sqrt(self.effort)
+        return 50 * math.sqrt(self.effort)
 
     def method(self) -> str:
         steps, starts, restarts, queries = (
@@ -119,83 +129,108 @@ class Strong(AdaptiveCascade, Targetable):
         """Searches of a fixed length, since a noisy margin can't say when to stop."""
         return over_draws(self.norm, self.target, self.effort, eps, self._random_search)
 
-    def next_round(self, history: History, problem: Problem) -> Waves[None]:
+    def next_round(self, history: History, problem: Problem) -> Plan[None]:
         done = len(history.efforts)
         if done > len(LATER):
             is_sparse = isinstance(self.threat, Sparse)
             yield [Search(self.stages()[RANDOM], stage=RANDOM, judge_last=not is_sparse)]
             history.efforts.append(math.inf)
             return
-        plan = (FIRST, *LATER)[done]
-        tiles = problem.tiles if self.norm == "linf" else None
+        if not done:
+            gain = yield from self._first(history, problem)
+        elif history.is_smooth and not history.distrusts_gradient:
+            gain = yield from self._smooth(LATER[done - 1], history)
+        else:
+            gain = yield from self._rugged(LATER[done - 1], history, problem)
+        if history.distrusts_gradient or math.isnan(gain):
+            history.efforts.append(0)
+        elif history.is_smooth and done == len(LATER):  # random search can't beat its gradient
+            history.efforts.append(math.inf)
+        else:
+            # Less than this is rounding, and whether that comes to zero depends on the processor.
+            history.efforts.append(
+                history.margin / max(gain, ROUNDING * history.clean_margin, TINY)
+            )
+
+    def _first(self, history: History, problem: Problem) -> Plan[float]:
+        """Set a linear model against the best point of one search, and estimate the gain."""
+        if problem.known.start:
+            start = problem.known.start()
+        else:
+            start = (yield from self._aim(FIRST, history, [-1]))[0].pixels
+        search = Search(self._like(Linearisation), stage=GRADIENT, judge_last=False, start=start)
+        checks = yield [search]
+        linear: Linearised = checks[0].state
+        is_exact = float(linear.error) <= GRADIENT_ERROR
+        # One check can fail by straddling a kink. A rough model is known to fail them all.
+        if not (is_exact or problem.rough_model):
+            checks += yield [search, search]
+            history.misled = median(float(c.state.error) for c in checks) > GRADIENT_ERROR
+        nearest, margin = int(linear.nearest), float(linear.margin)
+        history.clean_margin = float(linear.clean_margin)
+        history.note(nearest, margin)
+        if self.target:
+            return math.inf
+
+        predicted = dict(zip(linear.classes[0].tolist(), linear.predicted[0].tolist(), strict=True))
+        missed = margin - predicted.get(nearest, margin)
+        lost = max(0, history.clean_margin - min(margin, *predicted.values()))
+        # The other classes keep the linear model's order, behind the nearest one.
+        for other, lowest in predicted.items():
+            history.margins.setdefault(other, max(lowest + missed, margin))
+        overtaken = max(0, margin - min(predicted.values()), -missed)
+        if not is_exact or problem.tiles or isinstance(self.threat, Sparse):
+            return math.inf  # a linear model says too little there
+        turn = float(linear.turn)
+        history.is_smooth = turn < SMOOTH_TURN
+        history.first_gain = gain = (
+            (FIRST.share + BY_TURN * turn**2) * lost
+            + BY_SLACK * float(linear.slack)
+            + FIRST.factor * overtaken
+        )
+        if problem.known.start and margin < gain:
+            yield from self._aim(FIRST, history, [-1], linear.pixels[0])
+        return gain
+
+    def _smooth(self, plan: Round, history: History) -> Plan[float]:
+        """Search each class that is within reach once, and estimate the gain by the trend."""
+        before, reach = history.margin, history.margin + history.first_gain
+        targets = [c for c in dict.fromkeys(_targets(plan, history)) if history.margins[c] <= reach]
+        ends = yield from self._aim(plan, history, targets)
+        yield from self._refine(plan._replace(refinements=plan.refinements // 2), history, ends)
+        trend = before - history.margin
+        return trend + ends[0].disagreement + plan.smooth_share * history.first_gain
+
+    def _rugged(self, plan: Round, history: History, problem: Problem) -> Plan[float]:
+        """Run every kind of search, and estimate the gain by how far they disagree."""
         before = history.margin
-        searches = self._later(plan, history) if done else self._first(history, problem)
-        ends, disagreement = yield from searches
-        if tiles:
-            ends, gain = yield from self._through_tiles(plan, history, ends, tiles)
+        ends = yield from self._aim(plan, history, _targets(plan, history))
+        ends += yield from self._refine(plan, history, ends)
+        disagreement = fmean(end.disagreement for end in ends)
+        if problem.tiles and self.norm == "linf":
+            ends, gain = yield from self._through_tiles(plan, history, ends, problem.tiles)
             disagreement += gain
         if plan.queries:
             gain = yield from self._at_random(plan, history, min(ends, key=attrgetter("margin")))
             # What random search gains on the gradient is the surest sign of more to come.
-            disagreement += 2 * gain + (before - history.margin) / 4
-        # Less than this is rounding, and whether that comes to zero depends on the processor.
-        disagreement = max(disagreement, ROUNDING * history.clean_margin)
-        gain = plan.share * (history.clean_margin - history.margin) + plan.factor * disagreement
-        if history.distrusts_gradient or not gain > 0:
-            history.efforts.append(0)
-        else:
-            history.efforts.append(history.margin / gain)
+            disagreement += 2 * gain
+        disagreement += (before - history.margin) / 4
+        return plan.share * (history.clean_margin - history.margin) + plan.factor * disagreement
 
-    def _first(self, history: History, problem: Problem) -> Waves[tuple[list[End], float]]:
-        """Search the three likeliest classes, and return how far a linear model was off."""
-        (untargeted,) = yield [self._pgd(FIRST)]
-        nearest, first_margin = int(untargeted.nearest), float(untargeted.margin)
-        history.note(nearest, first_margin)
-        predicted = yield from self._linearise(history, problem)
-        if self.target:
-            ends = yield from self._aim(FIRST, history, [nearest])
-            return ends, ends[0].disagreement
-
-        others = sorted(predicted.keys() - {nearest}, key=predicted.__getitem__)
-        targets = [nearest, *others[:2]]
-        ends = yield from self._aim(FIRST, history, targets)
-        errors = [
-            abs(end.target_margin - predicted.get(target, end.target_margin))
-            for target, end in zip(targets, ends, strict=True)
-        ]
-        # The other classes keep the linear model's order, behind the nearest one.
-        shift = min(history.margins[c] - predicted[c] for c in predicted.keys() & history.margins)
-        for other in others:
-            history.margins.setdefault(other, max(predicted[other] + shift, history.margin))
-        return ends, fmean(errors) + first_margin - history.margin
-
-    def _linearise(self, history: History, problem: Problem) -> Waves[dict[int, float]]:
-        """Check the gradient, and return each class's lowest margin if the model were linear."""
-        search = Search(self._like(Linearisation), stage=GRADIENT, judge_last=False)
-        (linear,) = checks = yield [search]
-        # One check can fail by straddling a kink. A rough model is known to fail them all.
-        if float(linear.error) > GRADIENT_ERROR and not problem.rough_model:
-            checks += yield [search, search]
-            history.misled = median(float(check.error) for check in checks) > GRADIENT_ERROR
-        history.clean_margin = float(linear.clean_margin)
-        return dict(zip(linear.classes[0].tolist(), linear.predicted[0].tolist(), strict=True))
-
-    def _later(self, plan: Round, history: History) -> Waves[tuple[list[End], float]]:
-        """Run a round's gradient searches, and return how far they were from the earlier ones."""
-        ranked = sorted(history.margins, key=history.margins.__getitem__)
-        ends = yield from self._aim(plan, history, [ranked[r % len(ranked)] for r in plan.targets])
-        best, fruitless = min(ends, key=lambda end: end.margin), 0
-        for _ in range(plan.refinements):
-            ends += yield from self._aim(plan, history, [best.nearest], best.pixels)
-            fruitless = 0 if ends[-1].margin < (1 - PROGRESS) * best.margin else fruitless + 1
-            best = min(best, ends[-1], key=lambda end: end.margin)
-            if fruitless > plan.refinements // 3:
+    def _refine(self, plan: Round, history: History, ends: list[End]) -> Plan[list[End]]:
+        """Restart from the best point in waves, for as long as each wave lowers the margin."""
+        best, found = min(ends, key=attrgetter("margin")), list[End]()
+        width = math.ceil(plan.refinements / WAVES)
+        while len(found) < plan.refinements:
+            found += yield from self._aim(plan, history, [best.nearest] * width, best.pixels)
+            before, best = best, min(best, *found, key=attrgetter("margin"))
+            if not best.margin < (1 - PROGRESS) * before.margin:
                 break
-        return ends, fmean(end.disagreement for end in ends)
+        return found
 
     def _through_tiles(
         self, plan: Round, history: History, ends: list[End], tiles: Tiles
-    ) -> Waves[tuple[list[End], float]]:
+    ) -> Plan[tuple[list[End], float]]:
         """Go on from the best points through the model's tiles, and return what that gained."""
         best: dict[int, End] = {}
         for end in sorted(ends, key=attrgetter("margin")):
@@ -205,7 +240,7 @@ class Strong(AdaptiveCascade, Targetable):
             self._like(TileSearch, tiles=tiles),
         )
         before = history.margin
-        states = yield [
+        results = yield [
             Search(
                 attack,
                 stage=TILES,
@@ -216,15 +251,17 @@ class Strong(AdaptiveCascade, Targetable):
             )
             for end in starts
         ]
-        found = [_noted(history, end.nearest, s) for end, s in zip(starts, states, strict=True)]
+        found = [
+            _noted(history, end.nearest, r.state) for end, r in zip(starts, results, strict=True)
+        ]
         return ends + found, before - history.margin
 
-    def _at_random(self, plan: Round, history: History, best: End) -> Waves[float]:
+    def _at_random(self, plan: Round, history: History, best: End) -> Plan[float]:
         """Search at random from the best point, for longer if that gains, and return the gain."""
         pixels, margin = best.pixels, best.margin
         for queries in (plan.queries, 4 * plan.queries):
-            (state,) = yield [self._random_search(queries, pixels)]
-            pixels, margin = state.pixels[0], -float(state.loss)
+            (result,) = yield [self._random_search(queries, pixels)]
+            pixels, margin = result.state.pixels[0], -float(result.state.loss)
             if not (margin < (1 - PROGRESS) * best.margin or history.distrusts_gradient):
                 break
         history.note(best.nearest, margin)
@@ -232,18 +269,20 @@ class Strong(AdaptiveCascade, Targetable):
 
     def _aim(
         self, plan: Round, history: History, targets: list[int], start: Tensor | None = None
-    ) -> Waves[list[End]]:
+    ) -> Plan[list[End]]:
         """Aim at these classes side by side, from near `start` or else from random points."""
-        states = yield [self._pgd(plan, target, start) for target in targets]
-        return [_noted(history, *each) for each in zip(targets, states, strict=True)]
+        results = yield [self._pgd(plan, target, start) for target in targets]
+        if any(result.in_half for result in results):  # whose rounding can exceed a whole margin
+            read = Search(self._like(Margins), stage=GRADIENT, judge_last=False)
+            pairs = zip(targets, results, strict=True)
+            results = yield [read._replace(start=r.state.best[0], target=c) for c, r in pairs]
+        return [_noted(history, c, r.state) for c, r in zip(targets, results, strict=True)]
 
-    def _pgd(self, plan: Round, target: int = -1, start: Tensor | None = None) -> Search:
+    def _pgd(self, plan: Round, target: int, start: Tensor | None) -> Search:
         steps = plan.steps * (TARGETED_STEPS if self.target else 1)
         steps *= SPARSE_STEPS if isinstance(self.threat, Sparse) else 1
-        attack = self._like(MarginPGD)
-        return Search(
-            attack, stage=GRADIENT, judge_last=False, start=start, target=target, steps=steps
-        )
+        search = Search(self._like(MarginPGD), stage=GRADIENT, judge_last=False, start=start)
+        return search._replace(target=target, steps=steps, in_fp32=plan.in_fp32)
 
     def _random_search(self, queries: int, start: Tensor) -> Search:
         attack: IterativeAttack[Any]
@@ -258,11 +297,17 @@ class Strong(AdaptiveCascade, Targetable):
         return cast(A, _stage(kind, self.norm, self.target, **settings))
 
 
+def _targets(plan: Round, history: History) -> list[int]:
+    ranked = sorted(history.margins, key=history.margins.__getitem__)
+    return [ranked[rank % len(ranked)] for rank in plan.targets]
+
+
 def _noted(history: History, target: int, state: MarginState) -> End:
     """Add a search's margins to the history."""
     margin, nearest, found = float(state.margin), int(state.nearest), float(state.target_margin)
     disagreement = abs(found - history.margins.get(target, found))
-    history.note(target, found)
+    if target >= 0:
+        history.note(target, found)
     history.note(nearest, margin)
     return End(state.best[0], margin, nearest, found, disagreement)
 

@@ -105,12 +105,19 @@ class SearchPrecision(BaseModel):
     precision: Precision = "fp32"
     # In each norm, the least radius that it is used at. Below that, the search is in fp32.
     least_radius: dict[str, float] = {}
+    # Likewise for the backward pass alone, which serves smaller radii.
+    least_radius_backward: dict[str, float] = {}
     compiled: bool = False
 
     def __str__(self) -> str:
         spans = [
             f"{self.precision} from {NORMS[norm].title} {format_radius(radius, norm)} up"
             for norm, radius in self.least_radius.items()
+        ]
+        spans += [
+            f"{self.precision} backward passes from {NORMS[norm].title} "
+            f"{format_radius(radius, norm)} up"
+            for norm, radius in self.least_radius_backward.items()
         ]
         precision = ", ".join(spans) or "fp32"
         return f"{precision}, compiled" if self.compiled else precision

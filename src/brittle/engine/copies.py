@@ -9,16 +9,13 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from brittle.core.records import Precision
 from brittle.engine.gradients import differentiate
-from brittle.models.classifier import Classifier
+from brittle.engine.half_precision import Halved
 from brittle.models.copying import HALF_SLACK, TOLERANCE, faithful_copy, unless_it_fails
 from brittle.models.parts import reach
 from brittle.models.state import same_draws
 
 # Rounding flips a few ReLUs, so gradients differ more than logits do.
 GRADIENT_TOLERANCE = 0.1
-HALVES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
-# fp16 would round a pixel's gradient to zero. Larger factors overflow in common networks.
-LOSS_SCALE = 256
 
 
 class Tuned(NamedTuple):
@@ -33,33 +30,6 @@ class ChannelsLast(nn.Module):
 
     def forward(self, pixels: Tensor) -> Any:
         return self.model(pixels.contiguous(memory_format=torch.channels_last))
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, values: Tensor, factor: float) -> Tensor:
-        context.factor = factor
-        return values.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * context.factor, None
-
-
-class Halved(nn.Module):
-    """Converts a copy's network to half precision. Its resize and normalisation stay in fp32."""
-
-    def __init__(self, model: nn.Module, precision: Precision) -> None:
-        super().__init__()
-        self.model, self.scale = model, LOSS_SCALE if precision == "fp16" else 1
-        for part in self.model.modules():
-            if isinstance(part, Classifier):
-                part.network.to(HALVES[precision])
-                part.input_type = HALVES[precision]
-
-    def forward(self, pixels: Tensor) -> Any:
-        logits = self.model(_ScaleGradient.apply(pixels, 1 / self.scale))
-        return _ScaleGradient.apply(logits, self.scale)
 
 
 class Compiled(nn.Module):
@@ -112,10 +82,12 @@ def tune(model: nn.Module, probe: Tensor) -> Tuned:
     return Tuned(model, "the model itself")
 
 
-def halved(model: nn.Module, precision: Precision, probe: Tensor) -> nn.Module | None:
+def halved(
+    model: nn.Module, precision: Precision, probe: Tensor, backward_only: bool = False
+) -> nn.Module | None:
     with unless_it_fails():
         if (copy := faithful_copy(model, probe)) is not None:
-            candidate = Halved(copy, precision)
+            candidate = Halved(copy, precision, backward_only)
             return candidate if same_function(model, candidate, probe, HALF_SLACK) else None
     return None
 

@@ -34,6 +34,11 @@ class Copy(NamedTuple):
     tuned: bool = False
     precision: Precision = "fp32"
     compiled: bool = False
+    backward_only: bool = False  # its forward pass stays in fp32
+
+    @property
+    def rounds_logits(self) -> bool:
+        return self.precision != "fp32" and not self.backward_only
 
 
 class Outputs(NamedTuple):
@@ -172,7 +177,7 @@ class Model(Generic[N]):
                     else compiled(eager, copy.precision, self.batch_size, self.probe)
                 )
             elif copy.precision != "fp32":
-                made = halved(self.tuned.model, copy.precision, self.probe)
+                made = halved(self.tuned.model, copy.precision, self.probe, copy.backward_only)
             if made is None:
                 how = "compiled form" if copy.compiled else copy.precision
                 logger.info("The model can't run in %s, and goes without", how)
@@ -184,8 +189,11 @@ class Model(Generic[N]):
         if not (precision and self.may_copy and attack.accepts_tuned_copy):
             return Copy()
         if attack.tolerates_half:
-            is_halved = eps >= precision.least_radius.get(attack.norm, math.inf)
-            copy = Copy(True, precision.precision if is_halved else "fp32", precision.compiled)
+            copy = Copy(True, "fp32", precision.compiled)
+            if eps >= precision.least_radius.get(attack.norm, math.inf):
+                copy = copy._replace(precision=precision.precision)
+            elif eps >= precision.least_radius_backward.get(attack.norm, math.inf):
+                copy = copy._replace(precision=precision.precision, backward_only=True)
             if copy != Copy(tuned=True) and self.network(copy) is not None:
                 return copy
         return Copy(tuned=self.tuned.model is not self.module)

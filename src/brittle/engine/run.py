@@ -102,6 +102,8 @@ class _Scheduler(Generic[T]):
 
     def _fastest_pool(self, search: Search) -> Pool[_Row]:
         copy = self.fastest_copy(search.attack, search.eps)
+        if search.in_fp32:
+            copy = Copy(copy.tuned, compiled=copy.compiled)
         return self._pool(
             Kind(search.attack, copy, search.stop_early, search.judge_last, search.draws)
         )
@@ -122,6 +124,7 @@ class _Scheduler(Generic[T]):
 
     def _store(self, row: _Row, result: Result) -> None:
         job = row.job
+        result.in_half = job.pools[row.index].kind.copy.rounds_logits
         if first := row.on_a_copy:
             result.gradients += first.gradients
             # A query attack's count is what an attacker would have asked of the model itself.

@@ -14,6 +14,15 @@ UNUSED_WHEN_QUICK = {"travel", "stable_loss", "loss"}
 DESCRIBED = ("radius", "distance", "corruptions", "conditions")  # kinds whose method is stated
 UNSET = (("target", ""), ("step_size", 0))
 
+ON_A_RANDOM_MODEL = {
+    "autoattack": "its rand version: APGD on the cross-entropy and on the DLR loss",
+    "strong": (
+        "no rounds, but PGD on the margin to each likely class, then PGD on the share of wrong "
+        "draws, and random search for as long as that gained"
+    ),
+    "patch": "no random search",
+}
+
 
 def methods(analysis: Analysis) -> str:
     return " ".join(_sentences(analysis))
@@ -43,8 +52,13 @@ def _sentences(analysis: Analysis) -> Iterator[str]:
             yield f"No model fell at the default {title} radii, so we added {_listed(added)}."
     yield from (_study(entry) for entry in run.measurements.values() if entry.kind != "clean")
     for name, model in run.models.items():
-        if set(model.precisions_used) - {"fp32"}:
-            yield f"Gradient searches on {name} ran in {', and in '.join(model.precisions_used)}."
+        ran = (entry for entry in run.measurements.values() if name in entry.images)
+        halved = list(dict.fromkeys(entry.half_precision for entry in ran if entry.half_precision))
+        if halved and set(model.precisions_used) - {"fp32"}:
+            yield (
+                f"On {name}, {_listed(halved)} ran in {', and in '.join(model.precisions_used)}. "
+                "Every other search ran in fp32."
+            )
     yield from remedies(run)
     for name, model in run.models.items():
         yield from _adaptive(name, model, run)
@@ -82,11 +96,9 @@ def _adaptive(name: str, model: ModelEntry, run: Manifest) -> Iterator[str]:
         )
         if any(entry.is_own for entry in run.measurements.values()):
             yield "An attack that was given as a function got one draw a pass, with no averaging."
-        if ran := [e.title for e in run.measurements.values() if len(e.attacks) > 1]:
-            yield (
-                f"On it, {_listed(list(dict.fromkeys(ran)))} ran only two gradient searches, on "
-                "cross-entropy and on the DLR loss, as AutoAttack's rand version does."
-            )
+        for entry in {entry.study: entry for entry in run.measurements.values()}.values():
+            if entry.study in ON_A_RANDOM_MODEL:
+                yield f"On it, {entry.title} ran {ON_A_RANDOM_MODEL[entry.study]}."
 
 
 def _groups(analysis: Analysis) -> str:

@@ -14,7 +14,7 @@ from brittle.studies.task import Cost, Phase, Task
 
 logger = logging.getLogger(__name__)
 
-TRIAL_IMAGES, TRIAL_STEPS = 16, 6
+TRIAL_IMAGES, FEWEST_IMAGES, TRIAL_STEPS = 16, 8, 6
 REPAYS = 4  # the work must be this many times the trial's
 
 
@@ -52,8 +52,10 @@ def precision_trial(
     if not (passes and radii) or entry.precision_chosen_for == asked:
         return None
 
-    cost = 3 * 2 * TRIAL_STEPS * TRIAL_IMAGES * sum(map(len, radii.values()))
-    precision = settings.precision
+    # The searches in half precision together cost about as much as the one in fp32.
+    each = 2 * 2 * TRIAL_STEPS * sum(map(len, radii.values()))
+    images = TRIAL_IMAGES if passes >= REPAYS * each * TRIAL_IMAGES else FEWEST_IMAGES
+    cost, precision = each * images, settings.precision
     if precision == "auto" and passes < REPAYS * cost:
         precision = "fp32"
     compiled = settings.compile if context.on_gpus else bool(settings.compile)
@@ -70,7 +72,7 @@ def precision_trial(
         chosen_for=chosen_for,
     )
     progress = Cost(f"Choosing how to search on {model}", 1, measurement.passes, "trials")
-    return measurement, measurement.task(model, context.items[:TRIAL_IMAGES], cost=progress)
+    return measurement, measurement.task(model, context.items[:images], cost=progress)
 
 
 def _adopt(context: RunContext, model: str, chosen: SearchPrecision, chosen_for: str) -> None:

@@ -11,8 +11,8 @@ import torch
 from brittle.attacks.basic_pgd import BasicPGD
 from brittle.attacks.search import Plan, Result, Search
 from brittle.core.records import Precision, SearchPrecision
-from brittle.engine.copies import HALVES
 from brittle.engine.gradients import differentiate
+from brittle.engine.half_precision import HALVES
 from brittle.engine.judge import answers
 from brittle.engine.model import Copy
 from brittle.engine.run import run
@@ -25,10 +25,12 @@ CPU_INSTRUCTIONS = {"fp16": ("amx_fp16",), "bf16": ("amx_bf16", "avx512_bf16", "
 LARGE_MODEL = 10**6  # parameters; a smaller one's time isn't in its products
 COMPILE_FROM = 600  # seconds of work; compiling takes a few minutes
 
+Radii = Mapping[BasicPGD, Sequence[float]]  # for a short attack in each norm
+
 
 @dataclass(frozen=True)
 class Trial:
-    radii: Mapping[BasicPGD, Sequence[float]]  # a short attack for each norm
+    radii: Radii
     passes: float  # in the work that could use a compiled copy
     precision: Precision | None  # pinned by the user, or None to choose
     compiled: bool | None  # likewise
@@ -52,31 +54,42 @@ def _can_run(loaded: LoadedModel, precision: Precision, compiled: bool = False) 
 
 
 def _fastest_that_is_as_strong(trial: Trial, loaded: LoadedModel, task: Task) -> SearchPrecision:
-    """Choose fp16 or bf16, whichever is accurate at more radii."""
+    """Choose fp16 or bf16, whichever is accurate at more radii, and then try its backward pass."""
     strength = cache(partial(_margin_taken, loaded, task))
-    best, most = SearchPrecision(), 0
-    for precision in HALVES:
-        if most == sum(map(len, trial.radii.values())):
-            break
-        if not (is_faster(loaded, precision) and _can_run(loaded, precision)):
-            continue
-        served = []
-        for attack, radii in trial.radii.items():
-            for radius in sorted(radii, reverse=True):  # rounding swallows the small ones first
-                needed = KEPT_STRENGTH * strength("fp32", attack, radius)
-                if not strength(precision, attack, radius) >= needed > 0:
+
+    def served(copy: Copy, radii: Radii) -> list[tuple[str, float]]:
+        found = []
+        for attack, its in radii.items() if loaded.network(copy) is not None else ():
+            for radius in sorted(its, reverse=True):  # rounding swallows the small ones first
+                needed = KEPT_STRENGTH * strength(Copy(tuned=True), attack, radius)
+                if not strength(copy, attack, radius) >= needed > 0:
                     break
-                served.append((attack.norm, radius))
-        if len(served) > most:
-            best, most = (
-                SearchPrecision(precision=precision, least_radius=dict(served)),
-                len(served),
-            )
-    return best
+                found.append((attack.norm, radius))
+        return found
+
+    whole: dict[Precision, list[tuple[str, float]]] = {}
+    for precision in (each for each in HALVES if is_faster(loaded, each)):
+        whole[precision] = served(Copy(True, precision), trial.radii)
+        if len(whole[precision]) == sum(map(len, trial.radii.values())):
+            break
+    if not whole:
+        return SearchPrecision()
+    best = max(whole, key=lambda precision: len(whole[precision]))
+    left = {
+        attack: rest
+        for attack, radii in trial.radii.items()
+        if (rest := [radius for radius in radii if (attack.norm, radius) not in whole[best]])
+    }
+    backward = served(Copy(True, best, backward_only=True), left) if left else []
+    return SearchPrecision(
+        precision=best if whole[best] or backward else "fp32",
+        least_radius=dict(whole[best]),
+        least_radius_backward=dict(backward),
+    )
 
 
 def _margin_taken(
-    loaded: LoadedModel, task: Task, precision: Precision, attack: BasicPGD, eps: float
+    loaded: LoadedModel, task: Task, copy: Copy, attack: BasicPGD, eps: float
 ) -> float:
     """Measure how far the attack lowers the margins, which takes fewer images than accuracy."""
 
@@ -84,7 +97,8 @@ def _margin_taken(
         (result,) = yield [Search(attack, eps, stop_early=False)]
         return result
 
-    tried = SearchPrecision(precision=precision, least_radius={attack.norm: 0})
+    tried = SearchPrecision(precision=copy.precision)
+    (tried.least_radius_backward if copy.backward_only else tried.least_radius)[attack.norm] = 0
     options = task.options(loaded, tuned=True)._replace(precision=tried, in_8_bits=False)
     plans = ((task.image(sample), plan()) for sample in task.samples)
     attacked = [result for _, result in chain.from_iterable(run(loaded, plans, options))]

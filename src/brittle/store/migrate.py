@@ -27,6 +27,7 @@ MODEL_KEYS = {
 TARGETABLE = {"fgsm", "pgd", "pgd_quick", "apgd", "cw", "ddn", "fmn", "sigma_zero", "strong"}
 TARGETABLE |= {"square", "bandits", "boundary", "hopskipjump", "patch", "spatial", "spatial_fill"}
 TARGETABLE |= {"classwise", "transfer", "universal"}
+HALVED = {"pgd", "apgd", "autoattack", "classwise", "transfer", "universal"}
 PGD_DEFAULTS = {"step_size": 0, "loss": "ce"}
 DEFAULTS = {
     "pgd": PGD_DEFAULTS | {"restarts": 1},
@@ -188,11 +189,8 @@ def _manifest(old: Values) -> Values:
     if data.get("bit_depth", 0) == 0:
         data |= {"bit_depth": 16, "depth_unchecked": True}
     models = {name: _model(model) for name, model in old["models"].items()}
-    random = {name for name, model in models.items() if model.get("draws")}
     measurements = {
-        key.replace("pgd", "pgd_quick") if _is_quick_pgd(entry) else key: _measurement(
-            entry, random
-        )
+        key.replace("pgd", "pgd_quick") if _is_quick_pgd(entry) else key: _measurement(entry)
         for key, entry in old["measurements"].items()
     }
     old.pop(UNDER_WAY, None)
@@ -221,7 +219,7 @@ def _model(old: Values) -> Values:
     return model
 
 
-def _measurement(old: Values, random: set[str]) -> Values:
+def _measurement(old: Values) -> Values:
     entry = {key: value for key, value in old.items() if key != "condition"}
     study, settings = old["study"], dict(old["settings"])
     entry["settings"], revision = settings, settings.setdefault("revision", 1)
@@ -232,13 +230,13 @@ def _measurement(old: Values, random: set[str]) -> Values:
             settings.setdefault(key, default)
     if study == "strong":
         entry["effort"] = settings["effort"]
-        # Revision 2 differs only with a target, or on a random model.
-        if not (settings["target"] or random & old["images"].keys()):
-            settings["revision"] = 2
     elif study == "square" and revision == 2:
         settings["fixed_schedule"] = False
     elif study == "boundary" and revision == 2:
         settings |= {"revision": 3, "original": True}
     elif _is_quick_pgd(old):
         entry |= {"study": "pgd_quick", "title": "Quick PGD", "attacks": ["pgd_quick"]}
+    if (study in HALVED or old["kind"] == "spectrum") and settings.get("protocol") != "paper":
+        stages = "the APGD stages of " if study == "autoattack" else ""
+        entry["half_precision"] = stages + entry["title"]
     return entry

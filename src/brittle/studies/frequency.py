@@ -113,7 +113,7 @@ class Spectrum(Measurement):
 def _measure_spectra(
     attack: BasicPGD, eps: float, loaded: LoadedModel, task: Task
 ) -> Iterator[list[ImageResult]]:
-    def plan(_: Sample) -> Plan[Results]:
+    def plan(_sample: Sample, _image: Image) -> Plan[Results]:
         (result,) = yield [Search(attack, eps, stop_early=False)]
         return {eps: result}
 

@@ -44,6 +44,7 @@ class Measurement:
     phase: Phase = Phase.ATTACK
     follows_eps: bool = False
     may_add_radii: bool = False  # the user gave none, and larger ones would show more
+    keep_starts: bool = False  # `strong` goes on from where its searches end
     half_precision_epsilons: Sequence[float] = ()  # the radii at which it may use fp16 or bf16
 
     def set_shape(self, shape: Shape) -> None:
@@ -66,7 +67,15 @@ class Measurement:
     def entry(self, context: RunContext) -> MeasurementEntry:
         """Describe the measurement for run.json."""
         counts = dict.fromkeys(self.models(context), len(context.items))
-        return MeasurementEntry(**dict(self.description), images=counts)
+        halved = self.halved_searches() if self.half_precision_epsilons else ""
+        return MeasurementEntry(**dict(self.description), images=counts, half_precision=halved)
+
+    def halved_searches(self) -> str:
+        """Name the searches that may run in half precision, for the methods."""
+        is_mixed = len(self.description.attacks) > 1
+        return (
+            f"the APGD stages of {self.description.title}" if is_mixed else self.description.title
+        )
 
     def make_room(self, context: RunContext) -> None:
         """Move or delete stored results that conflict with this command, once it is accepted."""
@@ -107,6 +116,7 @@ class Measurement:
             search_precision=SearchPrecision() if settings.protocol == "paper" else chosen,
             export=settings.export,
             keep_examples=bool(settings.out),
+            keep_starts=self.keep_starts,
         )
         return aimed(task, self.description.target, context) if self.description.target else task
 

@@ -75,6 +75,9 @@ def plan_measurements(
     for name in names:
         for measurement in planned[name]:
             measurement.description.settings.setdefault("revision", studies[name].revision)
+    keys = {measurement.description.key for measurement in measurements}
+    for quick in (m for m in measurements if m.description.study == QUICK):
+        quick.keep_starts = f"strong-{quick.description.norm}" in keys
     for each in settings.in_each_norm():
         _check_radii_are_used(each, measurements)
     if settings.target and not any(m.description.target for m in measurements):

@@ -10,6 +10,7 @@ from brittle.attacks.search import Known, Plan, Problem, Result, Results, Search
 from brittle.core.records import FRAGILE, ImageResult, Record
 from brittle.engine.rows import Image
 from brittle.engine.run import run
+from brittle.store.starts import packed, start_file
 from brittle.studies.outcomes import add_files, needs_attack, to_record, unattacked
 from brittle.studies.task import LoadedModel, Sample, Task
 
@@ -38,7 +39,7 @@ def run_attack(
     stored: Mapping[str, Mapping[float, Record]] = (task.inputs if carries else None) or {}
     is_minimal = isinstance(attack, MinimizationAttack)
 
-    def plan(sample: Sample) -> Plan[Results]:
+    def plan(sample: Sample, _: Image) -> Plan[Results]:
         # On a random model, even a clean error has an accuracy to lose.
         is_attacked = needs_attack(sample, is_minimal or (protocol.skip_errors and not is_random))
         if is_random and isinstance(attack, SingleStepAttack):  # which costs so little
@@ -69,13 +70,14 @@ def run_plans(
     model: LoadedModel,
     task: Task,
     tuned: bool,
-    plan: Callable[[Sample], Plan[Results]],
+    plan: Callable[[Sample, Image], Plan[Results]],
     record: Recorder,
 ) -> Iterator[list[ImageResult]]:
     """Run each sample's plan and record its results. Only the most fragile keep their pixels."""
     samples = {sample.item.id: sample for sample in task.samples}
     fragile: list[tuple[float, int, str]] = []
-    plans = ((task.image(sample), plan(sample)) for sample in task.samples)
+    images = map(task.image, task.samples)
+    plans = ((image, plan(samples[image.id], image)) for image in images)
     for finished in run(model, plans, task.options(model, tuned)):
         recorded = [record(samples[image.id], image, results) for image, results in finished]
         for each in recorded:
@@ -108,6 +110,10 @@ def _with_carried(
             record = replace(broken, eps=eps, queries=record.queries)
         broken = record if record.succeeded else None
         made.records.append(record)
+    ends = [r.pixels for r in results.values() if r.pixels is not None and not r.fooled]
+    if task.keep_starts and ends:
+        file = start_file(task.description.norm, task.model, image.id)
+        made.files[file] = packed(ends[-1].cpu() - image.pixels)
     return made
 
 

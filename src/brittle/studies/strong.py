@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -10,15 +10,16 @@ from typing import Any
 
 from brittle.attacks.adaptive import History
 from brittle.attacks.search import Known, Plan, Results
-from brittle.attacks.strong import Strong
+from brittle.attacks.strong import FIRST, LATER, Strong
 from brittle.core.naming import file_stem
 from brittle.core.records import ImageResult, Record
 from brittle.data.source import Item
 from brittle.engine.rows import Image
+from brittle.store.starts import checked, start_file, unpacked
 from brittle.studies.attack import AttackStudy
 from brittle.studies.base import StudyConfig
 from brittle.studies.context import RunContext
-from brittle.studies.measurement import Measurement
+from brittle.studies.measurement import Measurement, Progress
 from brittle.studies.outcomes import add_files, needs_attack, to_record, unattacked
 from brittle.studies.pgd import QUICK
 from brittle.studies.searches import DEFAULT, run_attack, run_plans
@@ -35,6 +36,7 @@ class Earlier:
     histories: dict[float, History] = field(default_factory=dict)  # at the radii that it withstood
     records: dict[float | None, Record] = field(default_factory=dict)  # this study's, by radius
     examples: list[Record] = field(default_factory=list)  # the successes of this and other studies
+    start: bytes | None = None  # where quick PGD ended
 
     def examples_for(self, sample: Sample) -> list[Record]:
         return [example for example in self.examples if example.target == sample.target]
@@ -65,6 +67,7 @@ class StrongStudy(AttackStudy):
             phase=Phase.REFINE,
             follows_eps=True,
             may_add_radii=self.may_add_radii(config, attack),
+            half_precision_epsilons=() if config.run.protocol == "paper" else description.radii,
             may_raise_effort="effort" not in config.options,
         )
         return [measurement]
@@ -94,12 +97,22 @@ class StrongMeasurement(Measurement):
         for record in chain.from_iterable(map(records, STARTS_FROM)):
             if record.succeeded:  # its exported file stays with its own study
                 earlier[record.image].examples.append(replace(record, file="", png_fooled=None))
-        for image in earlier.values():
+        for name, image in earlier.items():
+            image.start = store.read(start_file(self.description.norm, task.model, name), checked)
             # A history that no record vouches for may be left from a run with other weights.
             searched = {eps for eps, record in image.records.items() if record.round_passes}
             stored = store.read(image.file, _histories) or {}
             image.histories = {eps: history for eps, history in stored.items() if eps in searched}
         return replace(super().load(context, task), inputs=earlier)
+
+    def save(self, context: RunContext, task: Task, outputs: Iterable[Any]) -> Progress:
+        yield from super().save(context, task, outputs)
+        for item in task.items:  # only now that every record is saved
+            context.store.files.remove(start_file(self.description.norm, task.model, item.id))
+
+    def halved_searches(self) -> str:
+        rounds = sum(not each.in_fp32 for each in (FIRST, *LATER))
+        return f"the PGD of the first {rounds} rounds of {self.description.title}"
 
 
 def _run(attack: Strong, model: LoadedModel, task: Task) -> Iterator[list[ImageResult]]:
@@ -108,10 +121,12 @@ def _run(attack: Strong, model: LoadedModel, task: Task) -> Iterator[list[ImageR
         return run_attack(attack, DEFAULT, model, task)
     problem = model.problem(task.description.study, task.description.radii)
 
-    def plan(sample: Sample) -> Plan[Results]:
+    def plan(sample: Sample, image: Image) -> Plan[Results]:
         earlier: Earlier = task.inputs[sample.item.id]
         broken_at = min((each.eps or 0 for each in earlier.examples_for(sample)), default=math.inf)
         known = Known(broken_at if needs_attack(sample) else 0, states=earlier.histories)
+        if start := earlier.start:
+            known = known._replace(start=lambda: unpacked(start, image.pixels).to(model.device))
         return attack.plan(problem._replace(known=known))
 
     return run_plans(model, task, DEFAULT.tuned, plan, partial(_records, task))

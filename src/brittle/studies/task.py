@@ -85,6 +85,7 @@ class Task:
     search_precision: SearchPrecision = field(default_factory=SearchPrecision)
     export: str | None = None
     keep_examples: bool = False
+    keep_starts: bool = False  # another study goes on from where its searches end
     read: Read = field(default=lambda _: [])  # given by the process that runs it
 
     def image(self, sample: Sample) -> Image:

@@ -22,7 +22,7 @@ class Patch(ThreatModel):
         return torch.cat([clean, torch.zeros_like(clean[:, :1])], 1)
 
     def render(self, candidates: Tensor, clean: Tensor) -> Tensor:
-        top, left, side = _place(candidates).split(1, 1)
+        top, left, side = self.place(candidates).split(1, 1)
         rows, columns = (
             torch.arange(length, device=clean.device) - start
             for length, start in zip(clean.shape[2:], (top, left), strict=True)
@@ -33,17 +33,17 @@ class Patch(ThreatModel):
         )
 
     def distance(self, candidates: Tensor, clean: Tensor) -> Tensor:
-        return _place(candidates)[:, 2].square() / clean[0, 0].numel()
+        return self.place(candidates)[:, 2].square() / clean[0, 0].numel()
 
     def hides_pixels(self, candidates: Tensor) -> Tensor:
-        return _place(candidates)[:, 2] < max(candidates.shape[2:])
+        return self.place(candidates)[:, 2] < max(candidates.shape[2:])
 
     def parameters(self, candidates: Tensor) -> list[list[float]]:
-        return _place(candidates).tolist()
+        return self.place(candidates).tolist()
 
-
-def _place(candidates: Tensor) -> Tensor:
-    return candidates[:, -1].flatten(1)[:, :3].detach().round()
+    def place(self, candidates: Tensor) -> Tensor:
+        """Each row's top, left and side."""
+        return candidates[:, -1].flatten(1)[:, :3].detach().round()
 
 
 PATCH = Patch()
