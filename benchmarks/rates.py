@@ -109,7 +109,7 @@ def growth(most: int = 50_000) -> None:
                 parents=True, exist_ok=True
             )
             Image.fromarray(rng.integers(0, 255, (32, 32, 3), np.uint8)).save(file)
-        for study, large in (("classwise", most), ("quick", most // 10)):
+        for study, large in (("classwise", most), ("default", most // 5)):
             found = []
             for count in (large // 10, large):
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:

@@ -14,15 +14,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import pandas as pd
 import torch
-from harness import RESNET_18, arguments, model_and_images, timed
+from harness import VIT_B, arguments, model_and_images, timed
 from sweeps import RADII, peer_errors
 from torch import Tensor, nn
-from trained import HELD_OUT, TUNING, Recipe, fashion_mnist, trained
+from trained import HELD_OUT, MANY_CLASSES, TUNING, Recipe, fashion_mnist, trained
 
 from brittle import compare
+from brittle.models.classifier import Classifier
 
 # The passes of pyautoattack 0.2.0 behind `autoattack.csv`.
 PUBLISHED = {
@@ -42,7 +44,13 @@ MASKS: dict[str, Callable[[nn.Module, Tensor], Tensor]] = {
     "softmax": lambda network, pixels: network(pixels).softmax(1),
 }
 BATCH = 256
-NEURIPS_ROWS = slice(500, 540)  # nothing was tuned on these
+FIRST_ROW = 200  # of NeurIPS-2017; nothing was tuned on the next hundred, or on these weights
+# Each with its number of images, and the number that the peer is timed on.
+UNDEFENDED = {
+    "resnet18": ("timm/resnet18.tv_in1k", 100, 8),
+    "resnet50": ("timm/resnet50.tv_in1k", 40, 4),
+    "vit": (VIT_B, 20, 1),
+}
 
 
 class Problem(NamedTuple):
@@ -63,17 +71,21 @@ class Wrapped(nn.Module):
         return self.function(self.network, pixels)
 
 
-def ours(problem: Problem, studies: str | None) -> tuple[int, int, float]:
-    """The survivors, passes and seconds of one command."""
-    passes = []
-
+def counting(forward: Callable[..., Tensor], passes: list[int]) -> Callable[..., Tensor]:
     def counted(network: nn.Module, pixels: Tensor) -> Tensor:
         passes.append(len(pixels))
-        logits = network(pixels)
+        logits = forward(network, pixels)
         if logits.requires_grad:
             logits.register_hook(lambda gradient: passes.append(len(gradient)))
         return logits
 
+    return counted
+
+
+def ours(problem: Problem, studies: str | None) -> tuple[int, int, float]:
+    """The survivors, passes and seconds of one command."""
+    passes: list[int] = []
+    counted = counting(lambda network, pixels: network(pixels), passes)
     _, network, *data, eps, norm = problem
     given = {"eps": eps, "norm": norm, "progress": False}
     results, seconds = timed(lambda: compare(Wrapped(network, counted), data, studies, **given))
@@ -125,8 +137,9 @@ def published(name: str, count: int) -> Problem:
 
 
 def own(recipes: dict[str, Recipe], first: int, given: argparse.Namespace) -> Iterator[Problem]:
-    data = [tensor[first : first + 200] for tensor in fashion_mnist(given.fashion, "t10k")]
     for name, recipe in recipes.items():
+        whole = fashion_mnist(given.fashion, "t10k", recipe.in_pairs)
+        data = [tensor[first : first + 200] for tensor in whole]
         network = trained(recipe, given.fashion, given.cache / f"{name}.safetensors")
         yield Problem(name, network, *data, recipe.eps, recipe.norm)
 
@@ -144,40 +157,44 @@ def problems(part: str, given: argparse.Namespace) -> Iterator[tuple[Problem, di
             problem = plain._replace(name=name, network=Wrapped(plain.network, mask))
             yield problem, autoattack(problem, given.cache)
     else:
-        recipes, first = (TUNING, 5000) if part == "tuning" else (HELD_OUT, 1000)
+        recipes = {"tuning": TUNING, "held-out": HELD_OUT, "classes": MANY_CLASSES}[part]
+        first = 5000 if part == "tuning" else 1000
         yield from ((each, autoattack(each, given.cache)) for each in own(recipes, first, given))
 
 
-def undefended(given: argparse.Namespace) -> None:
-    model, images, labels = model_and_images(RESNET_18, given.data, NEURIPS_ROWS.stop)
-    work = model, images[NEURIPS_ROWS], labels[NEURIPS_ROWS]
-    theirs, peer_seconds = timed(partial(peer_errors, "torchattacks", work, "cpu"))
-    print(f"  torchattacks {peer_seconds:13.1f} s", *(f"{e:7.1%}" for e in theirs), flush=True)
-    for effort in (1, 0.25):
-        how = {"eps": RADII, "settings": {"strong.effort": effort}, "progress": False}
-        results, seconds = timed(partial(compare, model, work[1:], given.study, **how))
-        errors = results.summary.query("study == 'worst_case' and metric == 'error'").value
-        ratio = f"{peer_seconds / seconds:.1f}×"
-        print(
-            f"  effort {effort:<4} {seconds:14.1f} s",
-            *(f"{e:7.1%}" for e in errors),
-            ratio,
-            flush=True,
+def undefended(name: str, count: int, peer_count: int, given: argparse.Namespace) -> None:
+    """The default at its five radii, against PGD-20's time for each image."""
+    model, *data = model_and_images(name, given.data, FIRST_ROW + count)
+    images, labels = (tensor[FIRST_ROW:] for tensor in data)
+    passes: list[int] = []
+    counted = patch.object(Classifier, "forward", counting(Classifier.forward, passes))
+    known = model.checkpoint
+    stated = {"model": model.network, "mean": known.mean, "std": known.std, "layout": "rgb"}
+    stated |= {"size": 224, "class_order": "from-0"}
+    with counted:
+        results, seconds = timed(
+            partial(
+                compare, {"m": stated}, (images, labels), given.study, eps=RADII, progress=False
+            )
         )
+    right = results.summary.query("study == 'worst_case' and metric == 'accuracy'").value * count
+    few = model, images[:peer_count], labels[:peer_count]
+    _, peer_seconds = timed(partial(peer_errors, "torchattacks", few, "cpu"))
+    print(
+        f"  {name}, n = {count}: {[round(each) for each in right]} survive; {sum(passes):,} "
+        f"passes; {seconds:.0f} s against {peer_seconds:.0f} s for torchattacks on {peer_count}, "
+        f"{(peer_seconds / peer_count) / (seconds / count):.1f}×",
+        flush=True,
+    )
 
 
-def fill() -> None:
-    """How full the model's batches are, for each call and for each image's pass."""
+def calls() -> None:
+    """On a GPU, a small model's time is its number of calls."""
     _, network, *data, eps, _ = published("cifar_resnet2b", 1000)
     sizes: list[int] = []
     watched = Wrapped(network, lambda net, pixels: sizes.append(len(pixels)) or net(pixels))
     compare(watched, data, "strong", eps=eps, batch_size=BATCH, progress=False)
-    rows = torch.tensor(sizes).double()
-    by_calls, by_passes = rows.mean() / BATCH, rows.square().sum() / rows.sum() / BATCH
-    print(
-        f"  {len(rows):,} calls, {(rows == 1).sum():,} of them on one image; fill "
-        f"{by_calls:.1%} by calls, {by_passes:.1%} by passes"
-    )
+    print(f"  {len(sizes):,} calls, {sizes.count(1):,} of them on one image")
 
 
 if __name__ == "__main__":
@@ -188,18 +205,18 @@ if __name__ == "__main__":
         "--cache", type=Path, default="runs/strong", help="for weights and references"
     )
     more.add_argument("--study", help="in place of the default command's")
-    given = arguments(
-        __doc__, ["published", "time", "held-out", "masked", "resnet18", "fill", "tuning"], more
-    )
+    parts = ["published", "time", "held-out", "classes", "masked", *UNDEFENDED, "calls", "tuning"]
+    given = arguments(__doc__, parts, more)
     sys.path.append(str(given.models))
     given.cache.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)  # or training in L2 takes many times as long
     for part in given.only:
         print(part)
-        if part == "resnet18":
-            undefended(given)
-        elif part == "fill":
-            fill()
+        if part in UNDEFENDED:
+            undefended(*UNDEFENDED[part], given)
+        elif part == "calls":
+            calls()
         else:
             race(problems(part, given), given.study)

@@ -23,6 +23,12 @@ def cnn(width: int) -> nn.Module:
     )
 
 
+def cnn_for_pairs(width: int) -> nn.Module:
+    """It names both of two images side by side, and so has 100 classes."""
+    head = nn.Linear(196 * width, 256), nn.ReLU(), nn.Linear(256, 100)
+    return nn.Sequential(*cnn(width)[:5], *head)
+
+
 def vit(width: int) -> nn.Module:
     return VisionTransformer(28, 7, 1, 10, embed_dim=width, depth=2, num_heads=2, mlp_ratio=2)
 
@@ -38,6 +44,7 @@ class Recipe(NamedTuple):
     eps: float
     steps: int  # of the training attack: 1 is FGSM
     seed: int
+    in_pairs: bool = False
 
 
 # The constants of `strong` were chosen on the first group, and never on the second.
@@ -57,16 +64,23 @@ HELD_OUT = {
     "rugged_cnn": Recipe(cnn, 16, "linf", 0.2, 1, 3),
     "cnn_l2": Recipe(cnn, 16, "l2", 1.5, 5, 4),
 }
+MANY_CLASSES = {"cnn_100_classes": Recipe(cnn_for_pairs, 16, "linf", 0.05, 3, 5, in_pairs=True)}
 
 
-def fashion_mnist(folder: Path, split: str) -> tuple[Tensor, Tensor]:
+def fashion_mnist(folder: Path, split: str, in_pairs: bool = False) -> tuple[Tensor, Tensor]:
     """`split` is train or t10k."""
 
     def read(name: str, header: int) -> Tensor:
         content = gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes())
         return torch.tensor(np.frombuffer(content, np.uint8, offset=header))
 
-    return read("images-idx3", 16).view(-1, 1, 28, 28) / 255, read("labels-idx1", 8).long()
+    images, labels = (
+        read("images-idx3", 16).view(-1, 1, 28, 28) / 255,
+        read("labels-idx1", 8).long(),
+    )
+    if in_pairs:
+        return torch.cat([images, images.flip(0)], 3), 10 * labels + labels.flip(0)
+    return images, labels
 
 
 def trained(recipe: Recipe, data: Path, file: Path) -> nn.Module:
@@ -74,7 +88,7 @@ def trained(recipe: Recipe, data: Path, file: Path) -> nn.Module:
     torch.manual_seed(recipe.seed)
     network = recipe.build(recipe.width)
     if not file.exists():
-        _train(network, recipe, *fashion_mnist(data, "train"))
+        _train(network, recipe, *fashion_mnist(data, "train", recipe.in_pairs))
         save_file(network.state_dict(), file)
     network.load_state_dict(load_file(file))
     return network.eval().requires_grad_(False)

@@ -79,7 +79,7 @@ def colours(tmp_path):
 @pytest.fixture
 def few_rounds(monkeypatch):
     """Cuts strong's late rounds, where its strength is not what is tested."""
-    monkeypatch.setattr("brittle.attacks.strong.LATER", LATER[:1])
+    monkeypatch.setattr("brittle.attacks.strong.LATER", LATER[:2])
     monkeypatch.setattr("brittle.attacks.strong.LAST_QUERIES", 20)
 
 

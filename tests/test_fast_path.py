@@ -19,6 +19,7 @@ from toys import (
     labelled,
     linear,
     run,
+    seeded,
     shortest,
     slow_but,
 )
@@ -30,8 +31,8 @@ from brittle.core.access import Access
 from brittle.data import open_source
 from brittle.data.pixels import ImageSpace
 from brittle.data.stream import PixelReader, ReadAhead, survey
-from brittle.engine.copies import Halved
 from brittle.engine.device import choose_device, true_fp32
+from brittle.engine.half_precision import HALVES, Halved
 from brittle.engine.model import Model
 from brittle.engine.pool import Pool
 from brittle.models import load_model
@@ -112,13 +113,61 @@ def test_half_precision_is_kept_only_at_radii_where_it_is_as_strong():
     def forward(_, images):
         """The rival gains from brighter pixels, and a little more close to one level of grey."""
         pixels = images.float()
-        bump = -2 * (pixels - 0.50002).abs().clamp_max(1e-4)
+        bump = -2 * (pixels - 0.50004).abs().clamp_max(1e-4)
         return torch.stack([0 * pixels + 1, pixels + bump], 1).mean((2, 3, 4)) * 1e2
 
     model = Wrapped(torch.nn.Identity(), forward)
     data = torch.full((4, 3, 8, 8), 0.5), torch.zeros(4).long()
     run({"m": model}, data, eps=[6e-5, 0.05], out="run")
     assert entry()["search_precision"]["least_radius"] == {"linf": 0.05}
+    assert entry()["search_precision"]["least_radius_backward"] == {"linf": 6e-5}
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp16", 2e-3), ("bf16", 2e-2)])
+def test_a_half_backward_pass_keeps_the_logits_and_rounds_only_the_gradient(precision, error):
+    def logits_and_gradient(network):
+        images = labelled(convnet(), 6)[0].requires_grad_()
+        logits = network(images)
+        return logits, torch.autograd.grad(logits[:, 0].sum(), images)[0]
+
+    def network():
+        grouped = torch.nn.Conv2d(3, 3, 3, padding=2, dilation=2, groups=3)
+        return torch.nn.Sequential(grouped, torch.nn.ReLU(inplace=True), convnet())
+
+    logits, gradient = logits_and_gradient(seeded(network))
+    found, rounded = logits_and_gradient(Halved(seeded(network), precision, backward_only=True))
+    assert torch.equal(found, logits)
+    assert 1e-5 < (rounded - gradient).norm() / gradient.norm() < error
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_strong_starts_in_half_precision_and_decides_by_margins_in_fp32(precision):
+    model, kinds = linear(10), set()
+    watched = Wrapped(model, lambda net, images: kinds.add(images.dtype) or net(images))
+    data = labelled(model, 40)
+    results = run({"m": watched}, data, "strong", eps=0.003, precision=precision, out="run")
+    assert kinds == {torch.float32, HALVES[precision]}
+    distances = exact_distances(model, *data, "linf")
+    assert np.array_equal(by_image(results, "strong")[0.003], distances > 0.003)
+    assert f"the PGD of the first 3 rounds of Strong ran in {precision}" in results.methods
+
+    # Margins from rounded logits would often lie below the least that the ball holds.
+    weight, logits = model[1].weight.detach(), model(data[0]).detach()
+    files = list(Path("run/searches").rglob("*.json"))
+    assert len(files) == (distances > 0.003).sum() > 5
+    for file in files:
+        row = int(file.stem.partition("-")[0])
+        label = data[1][row]
+        least = logits[row, label] - logits[row] - 0.003 * (weight - weight[label]).abs().sum(1)
+        found = min(json.loads(file.read_text())["0.003"]["margins"].values())
+        assert found >= least[torch.arange(10) != label].min() - 1e-6
+
+
+def test_the_methods_name_only_the_searches_that_ran_in_half_precision():
+    given = {"models": {"m": linear()}, "data": labelled(linear(), 8), "precision": "bf16"}
+    methods = run(**given, studies="fgsm,pgd", eps=0.01).methods
+    assert "On m, PGD ran in bf16 from L∞ 0 up. Every other search ran in fp32." in methods
+    assert "bf16" not in run(**given, studies="fgsm", eps=0.01).methods
 
 
 @pytest.mark.usefixtures("fast_halves")
@@ -180,6 +229,7 @@ def test_a_model_that_cannot_be_halved_or_compiled_still_runs(monkeypatch):
     assert entry()["search_precision"] == {
         "precision": "fp32",
         "least_radius": {},
+        "least_radius_backward": {},
         "compiled": False,
     }
     assert results.records.equals(run({"m": model}, data, eps=RADII).records)

@@ -6,7 +6,9 @@ another processor's rounding.
 
 import io
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -45,6 +47,7 @@ COMMANDS = {
     "quick": {"studies": "quick", "eps": RADII["linf"], "export": "png"},
     "quick-l2": {"studies": "quick", "norm": "l2", "eps": RADII["l2"], "export": "exact"},
     "strong-last-rounds": {"studies": "strong", "eps": 0.008, "settings": {"strong.effort": 1e9}},
+    "strong-smooth-rounds": {"studies": "strong", "eps": 0.008, "settings": {"strong.effort": 1e9}},
     "random-start": {"studies": "pgd", "eps": 0.01, "settings": {"pgd.random_start": True}},
     "square-fixed-schedule": {
         "studies": "square",
@@ -89,7 +92,12 @@ def records(name, out=None, **rounding):
     given["settings"] = shortest() | given.get("settings", {})
     images, labels = labelled(rowwise(), 5)
     labels[0] = (labels[0] + 1) % 4
-    with warnings.catch_warnings(action="ignore"):
+    # The toy models are smooth. A rugged one's rounds would depend on the processor's rounding.
+    as_rugged = mock.patch("brittle.attacks.strong.SMOOTH_TURN", -1)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        as_rugged if name == "strong-last-rounds" else nullcontext(),
+    ):
         models = {"a": rowwise(**rounding), "b": rowwise(1, **rounding)}
         table = run_unanalysed(
             models, (images, labels), out=out if "export" in given else None, **given

@@ -3,12 +3,25 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from toys import Wrapped, by_image, exact_distances, labelled, linear, rowwise, rugged, run, value
+from toys import (
+    Wrapped,
+    by_image,
+    convnet,
+    exact_distances,
+    labelled,
+    linear,
+    rowwise,
+    rugged,
+    run,
+    run_unanalysed,
+    value,
+)
 
 from brittle import BrittleError
 from brittle.attacks import strong
@@ -45,7 +58,7 @@ def test_a_linear_model_has_its_exact_curve_and_a_survivor_leaves_at_once(classe
     assert 0 < exact.mean() < 1
     assert np.array_equal(by_image(results, "strong"), exact)
     spent = by_image(results, "strong", "queries").to_numpy()
-    assert np.median(spent[exact & (spent > 0)]) <= 62
+    assert np.median(spent[exact & (spent > 0)]) <= 28
     assert ((spent > 0) & exact).sum(1).max() == 1  # one radius settles all the smaller ones
 
 
@@ -55,6 +68,59 @@ def test_the_recorded_passes_are_the_models_own_count():
     found = rows(run(counting(MODEL, whole), DATA, "strong", eps=EPS["linf"], batch_size=1))
     judged = (~found.correct.astype(bool)).sum()
     assert sum(whole) - sum(checking) == found.queries.sum() + judged
+
+
+def test_it_goes_on_from_where_quick_pgd_ended_and_keeps_no_such_point():
+    model = convnet()
+    given = {"models": {"m": model}, "data": labelled(model, 30), "eps": 0.004}
+    default, alone = (run_unanalysed(**given, studies=s, out=s or "run") for s in (None, "strong"))
+    survive = by_image(default, "strong")[0.004].astype(bool)
+    assert 5 < survive.sum() < 30 and survive.equals(by_image(alone, "strong")[0.004].astype(bool))
+    spent = [by_image(each, "strong", "queries")[0.004][survive] for each in (default, alone)]
+    assert spent[0].min() == spent[1].min() - 2 * strong.FIRST.steps
+    assert not [file for file in Path("run").rglob("*.z") if file.is_file()]
+
+
+def test_a_run_that_stops_before_strong_goes_on_from_the_same_points():
+    given = {"models": {"m": convnet()}, "data": labelled(convnet(), 20), "eps": [0.002, 0.004]}
+    stopping = mock.patch.object(strong.Strong, "plan", side_effect=KeyboardInterrupt)
+    with stopping, pytest.raises(KeyboardInterrupt):
+        run_unanalysed(**given, studies=None, out="run")
+    assert list(Path("run/searches").rglob("*.z"))
+    resumed, whole = (run_unanalysed(**given, studies=None, out=out) for out in ("run", None))
+    pd.testing.assert_frame_equal(resumed.records, whole.records)
+
+
+def bowl(depth):
+    """Around grey, the margin at the L∞ radius 0.1 falls from 1 to exactly 1 - depth.
+
+    Some values have their best change inside the ball, so PGD only approaches the optimum.
+    """
+    best = 0.1 * torch.linspace(0.8, 3, 3 * 8 * 8).view(3, 8, 8)
+    most = (best**2 - (best - best.clamp_max(0.1)) ** 2).sum()
+
+    def forward(_, images):
+        gained = (best**2 - (best - (images - 0.5)) ** 2).sum((1, 2, 3))
+        return torch.stack([torch.ones_like(gained), depth * gained / most], 1)
+
+    return Wrapped(torch.nn.Identity(), forward)
+
+
+@pytest.mark.parametrize(("depth", "most_passes"), [(0.97, 200), (0.999, 2500), (1.002, 2500)])
+def test_one_optimum_is_approached_only_while_the_trend_can_reach_the_boundary(depth, most_passes):
+    data = torch.full((1, 3, 8, 8), 0.5), torch.zeros(1).long()
+    (record,) = rows(run_unanalysed(bowl(depth), data, "strong", eps=0.1)).itertuples()
+    assert record.correct == (depth < 1)
+    assert record.queries <= most_passes
+
+
+@pytest.mark.parametrize(("model", "is_smooth"), [(linear(10), True), (rugged(), False)])
+def test_a_rugged_model_is_told_from_a_smooth_one(model, is_smooth):
+    settings = {"strong.effort": 1e-3}
+    run_unanalysed(model, labelled(model, 30), "strong", eps=0.004, settings=settings, out="run")
+    files = Path("run/searches").rglob("*.json")
+    found = [json.loads(file.read_text())["0.004"]["is_smooth"] for file in files]
+    assert len(found) > 5 and set(found) == {is_smooth}
 
 
 MASKS = {

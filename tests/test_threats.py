@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import optimize
-from toys import Wrapped, by_image, convnet, distances, labelled, linear, run, value
+from toys import Wrapped, by_image, convnet, distances, labelled, linear, run, run_unanalysed, value
 
 from brittle import BrittleError
 from brittle.threats.sparse import L0, L1
@@ -108,6 +108,16 @@ def test_a_patch_finds_the_best_place_on_a_linear_model():
     found = by_image(run(MODEL, DATA, "patch", eps="1/64,5/64"), "patch").to_numpy(bool)
     assert 0.1 < np.mean(expected) < 0.9
     assert (found >= expected).all() and (found != expected).mean(0).max() <= 1 / 12
+
+
+@pytest.mark.usefixtures("no_remedies")
+def test_random_search_finds_the_patches_that_a_reversed_gradient_hides():
+    hidden = Wrapped(MODEL, lambda net, images: net(2 * images.detach() - images))
+    given = {"data": DATA, "studies": "patch", "eps": "5/64", "settings": {"patch.steps": 5}}
+    plain, found = (run_unanalysed(model, **given) for model in (MODEL, hidden))
+    broken, by_search = (~by_image(r, "patch").to_numpy(bool) for r in (plain, found))
+    assert broken.sum() > 5 and by_search.sum() >= 0.8 * broken.sum()
+    assert (found.records.attack == "patch-rs").sum() > by_search.sum() / 2
 
 
 def test_spatial_agrees_with_foolboxs_grid():

@@ -98,13 +98,15 @@ class Strong(AdaptiveCascade, Targetable):
         )
         return (
             "Each image is searched in rounds, from the largest radius down until it withstands "
-            f"one. The first round is {FIRST.steps} steps of PGD on the margin, from the image and "
-            "then to each of the three classes that a linear model ranks nearest. The next "
-            f"{len(LATER)} have targeted searches of {steps} steps, from {starts} random starts "
-            f"and up to {restarts} times from the best point, and up to {queries} queries of "
-            f"Square's random search. The last is Square alone, with {LAST_QUERIES} queries. An "
+            "one. The first round goes on from quick PGD's last point, or else takes "
+            f"{FIRST.steps} steps of PGD on the margin, and ranks nine classes by a linear model. "
+            f"The next {len(LATER)} have targeted searches of {steps} steps, from {starts} random "
+            f"starts and up to {restarts} times from the best point, and up to {queries} queries "
+            f"of Square's random search. The last is Square alone, with {LAST_QUERIES} queries. An "
             "image leaves once its margin is beyond what the disagreement between its searches "
-            "leaves to gain, unless its gradient is zero or fails a finite-difference check."
+            "leaves to gain, unless its gradient is zero or fails a finite-difference check. Where "
+            "the gradient hardly turns between the image and the best point, only the classes "
+            "within reach are searched, with no random search, and the searches' trend decides."
         ) + self._variant()
 
     def _variant(self) -> str:
@@ -179,7 +181,7 @@ class Strong(AdaptiveCascade, Targetable):
         for other, lowest in predicted.items():
             history.margins.setdefault(other, max(lowest + missed, margin))
         overtaken = max(0, margin - min(predicted.values()), -missed)
-        if not is_exact or problem.tiles or isinstance(self.threat, Sparse):
+        if not is_exact or problem.rough_model or problem.tiles or isinstance(self.threat, Sparse):
             return math.inf  # a linear model says too little there
         turn = float(linear.turn)
         history.is_smooth = turn < SMOOTH_TURN
