@@ -154,7 +154,7 @@ def test_a_masked_gradient_that_no_remedy_reaches_saves_no_image(mask):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.usefixtures("no_remedies")
 def test_an_image_with_no_gradient_stays_for_every_round(monkeypatch):
-    short = [plan._replace(steps=2, refinements=1, queries=5) for plan in strong.LATER]
+    short = [plan._replace(steps=2, waves=1, width=1, queries=5) for plan in strong.LATER]
     monkeypatch.setattr(strong, "LATER", short)
     monkeypatch.setattr(strong, "LAST_QUERIES", 20)
     blind = Wrapped(MODEL, MASKS["no gradient"])

@@ -35,7 +35,9 @@ GRADIENT, TILES, RANDOM = "margin-pgd", "tile-search", "random-search"
 class Round(NamedTuple):
     steps: int  # of each gradient search
     targets: tuple[int, ...]  # the ranks of the classes that it aims at from random starts
-    refinements: int  # the most restarts from its best point, with a part of that drawn again
+    # The most waves of restarts from its best point, with a part of that drawn again.
+    waves: int
+    width: int  # of each such wave
     tile_targets: int  # the classes that it aims at through a model's tiles, if there are any
     queries: int  # of random search from its best point; four times as many follow if those gain
     # Later rounds might gain this share of the margin that is lost so far, plus this many times
@@ -47,19 +49,18 @@ class Round(NamedTuple):
     in_fp32: bool = True  # or else in the model's search precision
 
 
-FIRST = Round(6, (), 0, 0, 0, share=0.03, factor=1, smooth_share=1, in_fp32=False)
+FIRST = Round(6, (), 0, 0, 0, 0, share=0.03, factor=1, smooth_share=1, in_fp32=False)
 LATER = (
-    Round(6, (0, 1, 2), 0, 1, 0, share=0.1, factor=2, smooth_share=0.25, in_fp32=False),
-    Round(12, (0, 1, 2), 2, 2, 20, share=0.03, factor=4, smooth_share=0.1, in_fp32=False),
-    Round(20, (0, 1, 2, 3, 0), 6, 2, 60, share=0.005, factor=1, smooth_share=0.03),
-    Round(30, (0, 1, 2, 3, 4, 5, 0, 1, 0), 12, 3, 180, share=0, factor=0.15, smooth_share=0.005),
-    Round(50, (0, 1, 2, 3, 4, 5, 6, 7, 8), 20, 3, 500, share=0, factor=0.02, smooth_share=0),
+    Round(6, (0, 1, 2), 0, 0, 1, 0, share=0.1, factor=2, smooth_share=0.25, in_fp32=False),
+    Round(12, (0, 1, 2), 2, 1, 2, 20, share=0.03, factor=4, smooth_share=0.1, in_fp32=False),
+    Round(20, (0, 1, 2, 3, 0), 4, 2, 2, 60, share=0.005, factor=1, smooth_share=0.03),
+    Round(30, (0, 1, 2, 3, 4, 5, 0, 1, 0), 5, 3, 3, 180, share=0, factor=0.15, smooth_share=0.005),
+    Round(50, (0, 1, 2, 3, 4, 5, 6, 7, 8), 7, 4, 3, 500, share=0, factor=0.02, smooth_share=0),
 )
 # The first estimate adds this many times the lost margin for the square of the gradient's turn,
 # and this many times the slack.
 BY_TURN, BY_SLACK = 2, 1.5
 SMOOTH_TURN = 0.3
-WAVES = 4  # the most that a round's refinements run in
 LAST_QUERIES = 5000  # the last round is Square alone, as AutoAttack runs it
 TARGETED_STEPS, SPARSE_STEPS = 3, 2  # times as many in each search
 GRADIENT_ERROR = 0.4  # against finite differences; past it, the gradient is not to be trusted
@@ -92,7 +93,7 @@ class Strong(AdaptiveCascade, Targetable):
         steps, starts, restarts, queries = (
             "/".join(map(str, column))
             for column in zip(
-                *((r.steps, len(r.targets), r.refinements, 5 * r.queries) for r in LATER),
+                *((r.steps, len(r.targets), r.waves * r.width, 5 * r.queries) for r in LATER),
                 strict=True,
             )
         )
@@ -199,7 +200,7 @@ class Strong(AdaptiveCascade, Targetable):
         before, reach = history.margin, history.margin + history.first_gain
         targets = [c for c in dict.fromkeys(_targets(plan, history)) if history.margins[c] <= reach]
         ends = yield from self._aim(plan, history, targets)
-        yield from self._refine(plan._replace(refinements=plan.refinements // 2), history, ends)
+        yield from self._refine(plan._replace(width=1), history, ends)
         trend = before - history.margin
         return trend + ends[0].disagreement + plan.smooth_share * history.first_gain
 
@@ -220,13 +221,13 @@ class Strong(AdaptiveCascade, Targetable):
         return plan.share * (history.clean_margin - history.margin) + plan.factor * disagreement
 
     def _refine(self, plan: Round, history: History, ends: list[End]) -> Plan[list[End]]:
-        """Restart from the best point in waves, for as long as each wave lowers the margin."""
-        best, found = min(ends, key=attrgetter("margin")), list[End]()
-        width = math.ceil(plan.refinements / WAVES)
-        while len(found) < plan.refinements:
-            found += yield from self._aim(plan, history, [best.nearest] * width, best.pixels)
+        """Restart from the best point in waves, for as long as they lower the margin."""
+        best, found, fruitless = min(ends, key=attrgetter("margin")), list[End](), 0
+        for _ in range(plan.waves):
+            found += yield from self._aim(plan, history, [best.nearest] * plan.width, best.pixels)
             before, best = best, min(best, *found, key=attrgetter("margin"))
-            if not best.margin < (1 - PROGRESS) * before.margin:
+            fruitless = 0 if best.margin < (1 - PROGRESS) * before.margin else fruitless + 1
+            if fruitless > plan.waves // 4:
                 break
         return found
 
