@@ -6,6 +6,7 @@ optimum, and their trend gives that estimate. Elsewhere it comes from how far th
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from operator import attrgetter
 from statistics import fmean, median
@@ -57,12 +58,15 @@ LATER = (
     Round(30, (0, 1, 2, 3, 4, 5, 0, 1, 0), 5, 3, 3, 180, share=0, factor=0.15, smooth_share=0.005),
     Round(50, (0, 1, 2, 3, 4, 5, 6, 7, 8), 7, 4, 3, 500, share=0, factor=0.02, smooth_share=0),
 )
+# In L1 and L0, many short searches and more random search find more in fewer passes. These are the
+# later rounds' steps, number of targets, waves and queries there.
+SPARSE = ((12, 3, 0, 40), (12, 4, 0, 100), (14, 6, 1, 200), (16, 9, 2, 400), (20, 9, 2, 600))
 # The first estimate adds this many times the lost margin for the square of the gradient's turn,
 # and this many times the slack.
 BY_TURN, BY_SLACK = 2, 1.5
 SMOOTH_TURN = 0.3
 LAST_QUERIES = 5000  # the last round is Square alone, as AutoAttack runs it
-TARGETED_STEPS, SPARSE_STEPS = 3, 2  # times as many in each search
+TARGETED_STEPS = 3  # times as many in each search
 GRADIENT_ERROR = 0.4  # against finite differences; past it, the gradient is not to be trusted
 
 
@@ -90,10 +94,11 @@ class Strong(AdaptiveCascade, Targetable):
         return 50 * math.sqrt(self.effort)
 
     def method(self) -> str:
+        later = self._later()
         steps, starts, restarts, queries = (
             "/".join(map(str, column))
             for column in zip(
-                *((r.steps, len(r.targets), r.waves * r.width, 5 * r.queries) for r in LATER),
+                *((r.steps, len(r.targets), r.waves * r.width, 5 * r.queries) for r in later),
                 strict=True,
             )
         )
@@ -114,9 +119,8 @@ class Strong(AdaptiveCascade, Targetable):
         text = ""
         if isinstance(self.threat, Sparse):
             text += (
-                f" In this norm each search has {SPARSE_STEPS} times the steps and an exact "
-                "projection, and Sparse-RS takes Square's place. A search from a random start "
-                "begins in a wider ball, which shrinks."
+                " In this norm each step has an exact projection, and Sparse-RS takes Square's "
+                "place. A search from a random start begins in a wider ball, which shrinks."
             )
         if self.target:
             text += f" Every search aims at the target, with {TARGETED_STEPS} times the steps."
@@ -142,9 +146,9 @@ class Strong(AdaptiveCascade, Targetable):
         if not done:
             gain = yield from self._first(history, problem)
         elif history.is_smooth and not history.distrusts_gradient:
-            gain = yield from self._smooth(LATER[done - 1], history)
+            gain = yield from self._smooth(self._later()[done - 1], history)
         else:
-            gain = yield from self._rugged(LATER[done - 1], history, problem)
+            gain = yield from self._rugged(self._later()[done - 1], history, problem)
         if history.distrusts_gradient or math.isnan(gain):
             history.efforts.append(0)
         elif history.is_smooth and done == len(LATER):  # random search can't beat its gradient
@@ -154,6 +158,14 @@ class Strong(AdaptiveCascade, Targetable):
             history.efforts.append(
                 history.margin / max(gain, ROUNDING * history.clean_margin, TINY)
             )
+
+    def _later(self) -> Sequence[Round]:
+        if not isinstance(self.threat, Sparse):
+            return LATER
+        return [
+            plan._replace(steps=steps, targets=tuple(range(targets)), waves=waves, queries=queries)
+            for plan, (steps, targets, waves, queries) in zip(LATER, SPARSE, strict=False)
+        ]
 
     def _first(self, history: History, problem: Problem) -> Plan[float]:
         """Set a linear model against the best point of one search, and estimate the gain."""
@@ -283,7 +295,6 @@ class Strong(AdaptiveCascade, Targetable):
 
     def _pgd(self, plan: Round, target: int, start: Tensor | None) -> Search:
         steps = plan.steps * (TARGETED_STEPS if self.target else 1)
-        steps *= SPARSE_STEPS if isinstance(self.threat, Sparse) else 1
         search = Search(self._like(MarginPGD), stage=GRADIENT, judge_last=False, start=start)
         return search._replace(target=target, steps=steps, in_fp32=plan.in_fp32)
 
