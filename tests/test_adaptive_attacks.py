@@ -151,10 +151,8 @@ def test_random_models_are_compared_and_gated_on_their_shares(command):
     assert value(results, "corruptions", "accuracy", "b") == [
         pytest.approx(rows.expected_accuracy.mean())
     ]
-    codes = [
-        command("check", "run", "--model", m, "--min-accuracy", 0.75, "--confident")[0]
-        for m in "ab"
-    ]
+    rule = "--min-accuracy", 0.75, "--allow", "weak_attacks"
+    codes = [command("check", "run", "--model", m, *rule)[0] for m in "ab"]
     assert codes == [0, 3]
 
 

@@ -19,7 +19,11 @@ ACCURATE = [0.1] * 10 + [0.01] * 70
 ROBUST = [0.1] * 60 + [-0.1] * 20
 NEARLY = [0.01] * 8 + [0.1] * 56 + [-0.1] * 16
 DATA = margins(ACCURATE, ROBUST, NEARLY)
-MODELS = {name: reads_channel(i) for i, name in enumerate(["accurate", "robust", "nearly"])}
+# In BGR, the last model would read the first one's margins.
+MODELS = {
+    name: {"model": reads_channel(i), "layout": "rgb"}
+    for i, name in enumerate(["accurate", "robust", "nearly"])
+}
 TWO = {name: MODELS[name] for name in ("accurate", "robust")}
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -21,6 +22,7 @@ from toys import (
 
 from brittle.attacks import ATTACKS
 from brittle.runner.memory import probe_pixels
+from brittle.runner.preflight.recheck import recheck
 from brittle.studies import STUDIES
 
 DATA = labelled(rowwise(), 7)
@@ -45,6 +47,8 @@ def each_kind_of(studies):
 @pytest.fixture(autouse=True)
 def _a_short_trial(monkeypatch, short_probe):
     monkeypatch.setattr("brittle.runner.preflight.models.TRIAL_IMAGES", 2)
+    monkeypatch.setattr("brittle.runner.preflight.misreading.TRIAL_IMAGES", 2)
+    monkeypatch.setattr("brittle.runner.preflight.models.IMAGES_A_CLASS", 0)
     monkeypatch.setattr(  # a folder's first command alone makes these passes
         "brittle.runner.preflight.models._time_inference",
         lambda _loaded, _context, entry, _image: entry.latencies.append(0.001),
@@ -62,10 +66,18 @@ def counted(study, models="ab", stop_after=None, settings=(), run=run_unanalysed
             raise KeyboardInterrupt
         return net(images)
 
+    def recheck_apart(*given):
+        """Judging stored results again is no work: a pass for each image and shown example."""
+        before = len(passes)
+        recheck(*given)
+        assert sum(passes[before:]) <= len(DATA[0]) + len(list(Path("run/examples").glob("*"))) * 3
+        del passes[before:]
+
     named = {name: Wrapped(rowwise(ord(name) - ord("a")), forward) for name in models}
-    results = run(
-        named, DATA, study, settings=shortest() | dict(settings), batch_size=2, **arguments
-    )
+    with patch("brittle.runner.preflight.prepare.recheck", recheck_apart):
+        results = run(
+            named, DATA, study, settings=shortest() | dict(settings), batch_size=2, **arguments
+        )
     return results.records, sum(passes)
 
 

@@ -337,6 +337,7 @@ def test_a_cpu_halves_a_large_model_if_it_has_the_instructions(
 
 def test_batches_refill_across_shards_and_conditions(monkeypatch):
     monkeypatch.setattr("brittle.studies.context.SHARD", 5)
+    monkeypatch.setattr("brittle.runner.preflight.models.SHARD", 5)
     monkeypatch.setattr("brittle.runner.preflight.models.TRIAL_IMAGES", 5)
     sizes = []
     model = Wrapped(linear(), lambda net, images: sizes.append(len(images)) or net(images))

@@ -282,7 +282,8 @@ def test_square_spends_its_whole_budget_and_reaches_single_pixels_within_it(monk
         seen.append(images[0])
         return torch.tensor([[1.0, 0]]).expand(len(images), 2)
 
-    results = run(flat, (image, torch.zeros(1)), "square", settings={"square.queries": 200})
+    settings = {"square.queries": 200, "square.eps": "4/255"}
+    results = run(flat, (image, torch.zeros(1)), "square", settings=settings)
     assert list(by_image(results, "square", "queries").iloc[0]) == [200]
     start, *proposals, _judged = seen[-201:]
     changed = [int((proposal != start).any(0).sum()) for proposal in proposals]

@@ -171,4 +171,4 @@ def test_a_folder_without_its_list_of_images_says_what_to_do(command):
     run(linear(), DATA, "clean", out="run")
     Path("run/images.parquet").unlink()
     code, _, err = command("report", "run")
-    assert (code, "lacks clean results" in err) == (1, True)
+    assert (code, "images.parquet is gone" in err, "another --out" in err) == (1, True, True)

@@ -82,8 +82,8 @@ def test_the_gate_states_no_withheld_figure_unless_it_is_allowed(command):
     edit_model("odd", checks=[FAILED])
     for rule in (
         ["run", "--min-accuracy", 0],
-        ["run", "--against", "fit"],
-        ["fit", "--against", "run"],
+        ["run", "--against", "fit", "--no-confident"],
+        ["fit", "--against", "run", "--no-confident"],
         ["fit", "--against", "run", "--max-drop", 0.5],
     ):
         code, out, _ = command("check", *rule, "--json")
