@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from brittle.attacks.base import Batch, OneStep, Oracle, State, Targetable
-from brittle.attacks.losses import logit_difference, negative_margin, top_other_classes, without
+from brittle.attacks.losses import (
+    logit_difference,
+    logit_of,
+    negative_margin,
+    top_other_classes,
+    without,
+)
 from brittle.core.randomness import normals
 from brittle.core.tensors import TINY, dot, per_row
 from brittle.threats.l2 import L2
@@ -25,12 +31,14 @@ class Linearised(State):
     clean_margin: Tensor
     classes: Tensor  # row × the classes that are nearest when clean
     predicted: Tensor  # the lowest margin to each of them, if the model were linear
+    falls: Tensor  # how far each margin would then fall
     error: Tensor  # of the gradient against finite differences, as a share of its own length
     # These are of the best point so far.
     margin: Tensor
     nearest: Tensor
     turn: Tensor  # 1 less the cosine between its gradient and that class's near the image
     slack: Tensor  # how much further the margin would fall from there, if the model were linear
+    curvature: Tensor  # the linear model's error there, over all its classes, as a share of `falls`
 
 
 class Linearisation(OneStep[Linearised], Targetable):
@@ -86,5 +94,10 @@ class Linearisation(OneStep[Linearised], Targetable):
         ]
         cosine = dot(L2.step_direction(first), L2.step_direction(slope)) * is_nearest.any(1)
         slack = dot(slope, threat.steepest(slope, clean, eps) - best).clamp_min(0)
-        near_the_image = clean_margin, classes, torch.stack(predicted, 1), error
-        return Linearised(best, zero, *near_the_image, -lead, nearest, 1 - cosine, slack)
+        expected = values + (gradients * (best - here)[:, None]).flatten(2).sum(2)
+        found = there.gather(1, classes) - logit_of(there, batch.label)[:, None]
+        lowest_margins = torch.stack(predicted, 1)
+        falls = (-values - lowest_margins).clamp_min(0)
+        curvature = L2.norm(found - expected) / L2.norm(falls).clamp_min(TINY)
+        near_the_image = clean_margin, classes, lowest_margins, falls, error
+        return Linearised(best, zero, *near_the_image, -lead, nearest, 1 - cosine, slack, curvature)

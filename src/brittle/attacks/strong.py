@@ -64,6 +64,8 @@ SPARSE = ((12, 3, 0, 40), (12, 4, 0, 100), (14, 6, 1, 200), (16, 9, 2, 400), (20
 # The first estimate adds this many times the lost margin for the square of the gradient's turn,
 # and this many times the slack.
 BY_TURN, BY_SLACK = 2, 1.5
+# A class may fall further than the linear model says, by this share and this many curvatures.
+LEAST_DOUBT, BY_CURVATURE = 0.1, 2
 SMOOTH_TURN = 0.3
 LAST_QUERIES = 5000  # the last round is Square alone, as AutoAttack runs it
 TARGETED_STEPS = 3  # times as many in each search
@@ -193,7 +195,10 @@ class Strong(AdaptiveCascade, Targetable):
         # The other classes keep the linear model's order, behind the nearest one.
         for other, lowest in predicted.items():
             history.margins.setdefault(other, max(lowest + missed, margin))
-        overtaken = max(0, margin - min(predicted.values()), -missed)
+        # No search has aimed at those, so the linear model gets less trust.
+        doubt = LEAST_DOUBT + BY_CURVATURE * float(linear.curvature)
+        doubted = (linear.predicted - doubt * linear.falls)[linear.classes != nearest]
+        overtaken = max(abs(missed), margin - min(doubted.tolist(), default=margin))
         if not is_exact or problem.rough_model or problem.tiles or isinstance(self.threat, Sparse):
             return math.inf  # a linear model says too little there
         turn = float(linear.turn)
