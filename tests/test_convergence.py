@@ -66,7 +66,7 @@ def test_a_radius_that_a_thorough_attack_met_or_none_survived_is_not_warned_of()
 def test_a_curve_that_is_still_falling_is_withheld_until_it_is_flat(command):
     given = {"models": {"m": rugged()}, "data": labelled(rugged(), 100), "eps": 0.008, "out": "run"}
     with pytest.warns(UserWarning, match="m: Its accuracy is still falling.* at 0.008"):
-        results = run(**given, studies="strong", settings={"strong.effort": 0.035})
+        results = run(**given, studies="strong", settings={"strong.effort": 0.12})
     assert list(results.metrics) == ["m/clean/accuracy"]
     rule = "check", "run", "--min-accuracy", 0
     assert (command(*rule)[0], command(*rule, "--allow", "still_falling")[0]) == (3, 0)

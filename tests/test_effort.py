@@ -18,7 +18,7 @@ def _hasty(few_rounds, monkeypatch):
     """Rounds that underrate what is left to gain, so that an effort of 1 is too little."""
 
     def hasty(plan):
-        return plan._replace(share=0.035 * plan.share, factor=0.035 * plan.factor)
+        return plan._replace(share=0.12 * plan.share, factor=0.12 * plan.factor)
 
     monkeypatch.setattr(strong, "FIRST", hasty(strong.FIRST))
     monkeypatch.setattr(strong, "LATER", [hasty(plan) for plan in strong.LATER])

@@ -172,6 +172,14 @@ def test_a_kill_at_any_point_of_the_migration_loses_nothing(monkeypatch):
     assert step > 30
 
 
+def assert_only_strong_starts_afresh(folder, old, new):
+    aside = [values(on_disk(each)) for each in Path(folder).glob("superseded/*")]
+    assert all(set(table.study) == {"strong"} for table in aside)
+    kept = old[old.study != "strong"] if aside else old
+    assert len(new.merge(kept)) == len(kept) < len(new)
+    assert sum(len(table.merge(old)) for table in aside) == len(old) - len(kept)
+
+
 @pytest.mark.parametrize(
     ("folder", "command"),
     [
@@ -181,13 +189,14 @@ def test_a_kill_at_any_point_of_the_migration_loses_nothing(monkeypatch):
         pytest.param("both", released.default, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*Strong, L∞ was begun at revision")
 def test_a_study_of_todays_revision_goes_on(folder, command):
     old = values(on_disk(folder))
     new = values(command(folder, limit=12).records)
-    assert len(new.merge(old)) == len(old) < len(new)
-    assert not Path(folder, "superseded").exists()
+    assert_only_strong_starts_afresh(folder, old, new)
     if folder != "both":  # which has more radii
         fresh = values(command("fresh", limit=12).records)
+        fresh = fresh[fresh.study != "strong"]  # which there goes on from quick PGD's points
         assert list(fresh[KEYS].merge(new).correct) == list(fresh.correct)
 
 
@@ -269,7 +278,7 @@ def test_the_same_command_goes_on_after_a_kill_among_the_moves(monkeypatch):
 @pytest.mark.parametrize(
     ("study", "attack", "folder", "revision"),
     [
-        ("strong", "strong.Strong", "searches/strong-linf", 2),
+        ("strong", "strong.Strong", "searches/strong-linf", 1),
         ("transfer", "ifgsm.IFGSM", "perturbations/transfer", 1),
     ],
 )
@@ -348,5 +357,6 @@ def test_a_folder_of_format_2_opens_and_goes_on():
     shutil.unpack_archive(FIXTURES / "format-2.zip")
     old = values(on_disk("run"))
     assert values(analyse(store("run")).records.whole()).equals(old)
-    new = values(released.default("run", limit=12).records)
-    assert len(new.merge(old)) == len(old) < len(new)
+    with pytest.warns(UserWarning, match="Strong, L∞ was begun at revision 1"):
+        new = values(released.default("run", limit=12).records)
+    assert_only_strong_starts_afresh("run", old, new)

@@ -91,6 +91,18 @@ def test_a_run_that_stops_before_strong_goes_on_from_the_same_points():
     pd.testing.assert_frame_equal(resumed.records, whole.records)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("few_rounds")
+def test_the_default_goes_on_at_a_higher_effort_without_quick_pgds_points():
+    def at(effort, out):
+        given = {"eps": [0.004, 0.008], "settings": {"strong.effort": effort}, "out": out}
+        return run_unanalysed(rugged(), labelled(rugged(), 100), None, **given).records
+
+    low, continued, direct = at(1e-3, "run"), at(1, "run"), at(1, None)
+    pd.testing.assert_frame_equal(continued, direct)
+    assert direct.correct.sum() < low.correct.sum()
+
+
 def bowl(depth):
     """Around grey, the margin at the L∞ radius 0.1 falls from 1 to exactly 1 - depth.
 
@@ -199,8 +211,8 @@ def test_the_curve_against_passes_is_that_of_real_runs_at_each_effort():
     def at(effort):
         return run(rugged(), data, "strong", eps=[0.004, 0.008], settings={"strong.effort": effort})
 
-    curve = at(0.16).summary.set_index(["metric", "condition"]).value
-    for effort in (0.01, 0.04, 0.16):
+    curve = at(0.32).summary.set_index(["metric", "condition"]).value
+    for effort in (0.02, 0.08, 0.32):
         found = rows(at(effort))
         assert curve["accuracy_by_effort", f"{effort:g}"].item() == pytest.approx(
             found.correct.mean()
@@ -210,7 +222,7 @@ def test_the_curve_against_passes_is_that_of_real_runs_at_each_effort():
         )
     assert curve["passes_by_effort", "before"].item() == 0
     assert curve["accuracy_by_effort", "before"].item() == 1
-    assert curve["accuracy_by_effort", "0.16"].item() < curve["accuracy_by_effort", "0.01"].item()
+    assert curve["accuracy_by_effort", "0.32"].item() < curve["accuracy_by_effort", "0.02"].item()
 
 
 @pytest.mark.figures

@@ -66,6 +66,8 @@ class AdaptiveCascade(Cascade):
                 result.state, result.zero_gradient = history, history.zero_gradient
                 if not (result.fooled or result.failed):
                     break
+                # A later run at a higher effort has no such point, and must get the same results.
+                problem = problem._replace(known=problem.known._replace(start=None))
         return results
 
     def _rounds(self, problem: Problem, eps: float, history: History) -> Plan[Result]:

@@ -57,8 +57,8 @@ def _colours(chance: Tensor) -> Tensor:
 def _painted(candidates: Tensor, chance: Tensor, share: Tensor) -> Tensor:
     picture, place = candidates[:, :-1], PATCH.place(candidates)
     brush = (share * place[:, 2]).round().clamp_min(1)
-    corner = place[:, :2] + (chance[:, :2] * (place[:, 2] + 1 - brush)[:, None]).floor()
-    stroke = PATCH.candidates(_colours(chance).expand_as(picture), *corner.unbind(1), brush)
+    top, left = (place[:, :2] + (chance[:, :2] * (place[:, 2] + 1 - brush)[:, None]).floor()).T
+    stroke = PATCH.candidates(_colours(chance).expand_as(picture), top, left, brush)
     return PATCH.candidates(PATCH.render(stroke, picture), *place.unbind(1))
 
 
@@ -72,4 +72,4 @@ def _moved(candidates: Tensor, chance: Tensor, share: Tensor) -> Tensor:
         sources = (torch.arange(length, device=by.device) - by[:, None]) % length
         index = sources[:, None, :, None] if axis == 2 else sources[:, None, None]
         picture = picture.gather(axis, index.expand_as(picture))
-    return PATCH.candidates(picture, *corner.unbind(1), place[:, 2])
+    return PATCH.candidates(picture, corner[:, 0], corner[:, 1], place[:, 2])

@@ -5,6 +5,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
 
 from brittle.core.records import Precision
 from brittle.models.classifier import Classifier
@@ -79,5 +80,5 @@ class _HalfBackward(torch.autograd.Function):
             found = halved @ weight
         else:
             how = layer.stride, layer.padding, layer.dilation, layer.groups
-            found = nn.grad.conv2d_input(context.shape, weight, halved, *how)
+            found = conv2d_input(context.shape, weight, halved, *how)
         return found.to(gradient.dtype), None, None, None
