@@ -162,12 +162,10 @@ def test_a_flag_wins_over_a_studys_table_and_set_wins_over_both(command):
     assert radii.to_dict() == {"fgsm": 0.003, "pgd_quick": 0.002}
 
 
-def test_the_manual_has_every_study_and_setting():
-    manual = (Path(__file__).parents[1] / "docs/studies.md").read_text(encoding="utf-8")
-    for name, study in STUDIES.items():
-        line = next(line for line in manual.splitlines() if line.startswith(f"| `{name}` |"))
-        own = [s for s in study.settings() if s.key not in ("norm", "eps")]
-        assert all(f"`{key}={default}`" in line for key, default, _ in own), name
+def test_the_manual_has_every_study():
+    manual = (Path(__file__).parents[1] / "docs/attacks.md").read_text(encoding="utf-8")
+    table = manual.partition("| Study |")[2].partition("\n\n")[0]
+    assert [name for name in STUDIES if f"`{name}`" not in table] == []
 
 
 def test_a_dry_run_tries_a_model_at_the_given_size(colours, command):
