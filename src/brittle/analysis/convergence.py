@@ -136,7 +136,9 @@ def is_weak(curve: Curve) -> bool:
     description, settings = curve.description, curve.description.settings
     if description.is_own:
         return False
-    cut_short = any(0 < settings.get(key, 0) < least for key, least in LEAST_BUDGETS.items())
+    # Random search is only the last stage of an attack that also has gradients.
+    budgets = LEAST_BUDGETS.keys() - (set() if description.is_gradient_free else {"queries"})
+    cut_short = any(0 < settings.get(key, 0) < LEAST_BUDGETS[key] for key in budgets)
     return bool(cut_short or description.target) or description.study in WEAK
 
 

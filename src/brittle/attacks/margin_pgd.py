@@ -132,14 +132,12 @@ class MarginPGD(FixedEpsilonAttack[MarginState], Targetable):
 
 
 class Margins(OneStep[MarginState], Targetable):
-    """Reads the margins at `batch.start` in fp32."""
+    """Reads the margin and the nearest class at `batch.start` in fp32."""
 
     def start(self, model: Oracle, batch: Batch) -> MarginState:
         state = MarginState.at(batch, batch.start, torch.zeros_like(batch.start))
         logits = model.query(batch.start).logits
-        to_target = logit_difference(logits, batch.label, batch.target.clamp_min(0))
-        lead = to_target.where(batch.target >= 0, self.negative_margin(logits, batch.label))
-        note_margins(self, batch, state, logits, lead)
+        note_margins(self, batch, state, logits, self.negative_margin(logits, batch.label))
         return state
 
 

@@ -67,6 +67,8 @@ BY_TURN, BY_SLACK = 2, 1.5
 # A class may fall further than the linear model says, by this share and this many curvatures.
 LEAST_DOUBT, BY_CURVATURE = 0.1, 2
 SMOOTH_TURN = 0.3
+# One search can't see a second optimum, so a margin under this share of the lost one gets restarts.
+RESTARTED = 0.3
 LAST_QUERIES = 5000  # the last round is Square alone, as AutoAttack runs it
 TARGETED_STEPS = 3  # times as many in each search
 GRADIENT_ERROR = 0.4  # against finite differences; past it, the gradient is not to be trusted
@@ -112,13 +114,16 @@ class Strong(AdaptiveCascade, Targetable):
             f"starts and up to {restarts} times from the best point, and up to {queries} queries "
             f"of Square's random search. The last is Square alone, with {LAST_QUERIES} queries. An "
             "image leaves once its margin is beyond what the disagreement between its searches "
-            "leaves to gain, unless its gradient is zero or fails a finite-difference check. Where "
-            "the gradient hardly turns between the image and the best point, only the classes "
-            "within reach are searched, with no random search, and the searches' trend decides."
+            "leaves to gain, unless its gradient is zero or fails a finite-difference check."
         ) + self._variant()
 
     def _variant(self) -> str:
         text = ""
+        if self._may_be_smooth:
+            text += (
+                " Where the gradient hardly turns between the image and the best point, only the "
+                "classes within reach are searched, with no random search, and the trend decides."
+            )
         if isinstance(self.threat, Sparse):
             text += (
                 " In this norm each step has an exact projection, and Sparse-RS takes Square's "
@@ -186,35 +191,21 @@ class Strong(AdaptiveCascade, Targetable):
         nearest, margin = int(linear.nearest), float(linear.margin)
         history.clean_margin = float(linear.clean_margin)
         history.note(nearest, margin)
-        if self.target:
-            return math.inf
-
-        predicted = dict(zip(linear.classes[0].tolist(), linear.predicted[0].tolist(), strict=True))
-        missed = margin - predicted.get(nearest, margin)
-        lost = max(0, history.clean_margin - min(margin, *predicted.values()))
-        # The other classes keep the linear model's order, behind the nearest one.
-        for other, lowest in predicted.items():
-            history.margins.setdefault(other, max(lowest + missed, margin))
-        # No search has aimed at those, so the linear model gets less trust.
-        doubt = LEAST_DOUBT + BY_CURVATURE * float(linear.curvature)
-        doubted = (linear.predicted - doubt * linear.falls)[linear.classes != nearest]
-        overtaken = max(abs(missed), margin - min(doubted.tolist(), default=margin))
-        if not is_exact or problem.rough_model or problem.tiles or isinstance(self.threat, Sparse):
-            return math.inf  # a linear model says too little there
-        turn = float(linear.turn)
-        history.is_smooth = turn < SMOOTH_TURN
-        history.first_gain = gain = (
-            (FIRST.share + BY_TURN * turn**2) * lost
-            + BY_SLACK * float(linear.slack)
-            + FIRST.factor * overtaken
-        )
+        gain = math.inf if self.target else _by_the_linear_model(linear, history)
+        if not is_exact or problem.rough_model or problem.tiles or not self._may_be_smooth:
+            gain, history.is_smooth = math.inf, False  # a linear model says too little there
         if problem.known.start and margin < gain:
             yield from self._aim(FIRST, history, [-1], linear.pixels[0])
         return gain
 
+    @property
+    def _may_be_smooth(self) -> bool:
+        return not (self.target or isinstance(self.threat, Sparse))
+
     def _smooth(self, plan: Round, history: History) -> Plan[float]:
         """Search each class that is within reach once, and estimate the gain by the trend."""
-        before, reach = history.margin, history.margin + history.first_gain
+        before, lost = history.margin, max(0, history.clean_margin - history.margin)
+        reach = before + max(history.first_gain, plan.smooth_share * lost)
         targets = [c for c in dict.fromkeys(_targets(plan, history)) if history.margins[c] <= reach]
         ends = yield from self._aim(plan, history, targets)
         yield from self._refine(plan._replace(width=1), history, ends)
@@ -294,8 +285,10 @@ class Strong(AdaptiveCascade, Targetable):
         results = yield [self._pgd(plan, target, start) for target in targets]
         if any(result.in_half for result in results):  # whose rounding can exceed a whole margin
             read = Search(self._like(Margins), stage=GRADIENT, judge_last=False)
-            pairs = zip(targets, results, strict=True)
-            results = yield [read._replace(start=r.state.best[0], target=c) for c, r in pairs]
+            rounded = [result.state.target_margin for result in results]
+            results = yield [read._replace(start=result.state.best[0]) for result in results]
+            for result, to_target in zip(results, rounded, strict=True):  # it only ranks classes
+                result.state.target_margin = to_target.maximum(result.state.margin)
         return [_noted(history, c, r.state) for c, r in zip(targets, results, strict=True)]
 
     def _pgd(self, plan: Round, target: int, start: Tensor | None) -> Search:
@@ -314,6 +307,28 @@ class Strong(AdaptiveCascade, Targetable):
     def _like(self, kind: type[A], **settings: Any) -> A:
         """A stage in the same norm, with the same target."""
         return cast(A, _stage(kind, self.norm, self.target, **settings))
+
+
+def _by_the_linear_model(linear: Linearised, history: History) -> float:
+    """Add the other classes to the history, and estimate what a longer search might gain."""
+    nearest, margin, turn = int(linear.nearest), float(linear.margin), float(linear.turn)
+    predicted = dict(zip(linear.classes[0].tolist(), linear.predicted[0].tolist(), strict=True))
+    missed = margin - predicted.get(nearest, margin)
+    lost = max(0, history.clean_margin - min(margin, *predicted.values()))
+    # They keep the linear model's order, behind the nearest class.
+    for other, lowest in predicted.items():
+        history.margins.setdefault(other, max(lowest + missed, margin))
+    # No search has aimed at them, so the linear model gets less trust.
+    doubt = LEAST_DOUBT + BY_CURVATURE * float(linear.curvature)
+    doubted = (linear.predicted - doubt * linear.falls)[linear.classes != nearest]
+    overtaken = max(abs(missed), margin - min(doubted.tolist(), default=margin))
+    history.is_smooth = turn < SMOOTH_TURN
+    history.first_gain = (
+        (FIRST.share + BY_TURN * turn**2) * lost
+        + BY_SLACK * float(linear.slack)
+        + FIRST.factor * overtaken
+    )
+    return max(history.first_gain, RESTARTED * lost)
 
 
 def _targets(plan: Round, history: History) -> list[int]:

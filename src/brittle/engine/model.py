@@ -184,11 +184,13 @@ class Model(Generic[N]):
             self._copies[copy] = made
         return self._copies[copy]
 
-    def fastest_copy(self, attack: Attack, eps: float, precision: SearchPrecision | None) -> Copy:
+    def fastest_copy(
+        self, attack: Attack, eps: float, precision: SearchPrecision | None, in_fp32: bool = False
+    ) -> Copy:
         """The fastest copy that this attack may search on at this radius."""
         if not (precision and self.may_copy and attack.accepts_tuned_copy):
             return Copy()
-        if attack.tolerates_half:
+        if attack.tolerates_half and not in_fp32:
             copy = Copy(True, "fp32", precision.compiled)
             if eps >= precision.least_radius.get(attack.norm, math.inf):
                 copy = copy._replace(precision=precision.precision)

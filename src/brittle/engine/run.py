@@ -101,9 +101,7 @@ class _Scheduler(Generic[T]):
             job.pools[index].waiting.append(_Row(job.image, search, job, index))
 
     def _fastest_pool(self, search: Search) -> Pool[_Row]:
-        copy = self.fastest_copy(search.attack, search.eps)
-        if search.in_fp32:
-            copy = Copy(copy.tuned, compiled=copy.compiled)
+        copy = self.fastest_copy(search.attack, search.eps, in_fp32=search.in_fp32)
         return self._pool(
             Kind(search.attack, copy, search.stop_early, search.judge_last, search.draws)
         )

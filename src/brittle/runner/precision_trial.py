@@ -40,17 +40,15 @@ def run_trial(trial: Trial, loaded: LoadedModel, task: Task) -> Iterator[SearchP
     chosen = SearchPrecision()
     if trial.precision is None:
         chosen = _fastest_that_is_as_strong(trial, loaded, task)
-    elif trial.precision != "fp32" and _can_run(loaded, trial.precision):
+    elif trial.precision != "fp32" and loaded.network(Copy(True, trial.precision)) is not None:
         everywhere = {attack.norm: 0.0 for attack in trial.radii}
         chosen = SearchPrecision(precision=trial.precision, least_radius=everywhere)
+    backward_only = bool(chosen.least_radius_backward and not chosen.least_radius)
+    copy = Copy(True, chosen.precision, backward_only=backward_only)
     if (wanted := trial.compiled) is None:
-        wanted = trial.passes * _seconds_a_pass(loaded, chosen.precision) > COMPILE_FROM
-    chosen.compiled = wanted and _can_run(loaded, chosen.precision, compiled=True)
+        wanted = trial.passes * _seconds_a_pass(loaded, copy) > COMPILE_FROM
+    chosen.compiled = wanted and loaded.network(copy._replace(compiled=True)) is not None
     yield chosen
-
-
-def _can_run(loaded: LoadedModel, precision: Precision, compiled: bool = False) -> bool:
-    return loaded.network(Copy(True, precision, compiled)) is not None
 
 
 def _fastest_that_is_as_strong(trial: Trial, loaded: LoadedModel, task: Task) -> SearchPrecision:
@@ -123,11 +121,11 @@ def is_faster(loaded: LoadedModel, precision: Precision) -> bool:
     return loaded.device.type == "cpu" and in_hardware and size >= LARGE_MODEL
 
 
-def _seconds_a_pass(loaded: LoadedModel, precision: Precision) -> float:
+def _seconds_a_pass(loaded: LoadedModel, copy: Copy) -> float:
     """The time of one image's pass in a full batch."""
     pixels = loaded.probe[torch.arange(loaded.batch_size) % len(loaded.probe)].requires_grad_()
     for _ in range(2):  # the first one loads kernels
         started = time.perf_counter()
         with torch.enable_grad():
-            differentiate(loaded.logits(pixels, Copy(True, precision)).sum(1), pixels).sum().item()
+            differentiate(loaded.logits(pixels, copy).sum(1), pixels).sum().item()
     return (time.perf_counter() - started) / (2 * len(pixels))
