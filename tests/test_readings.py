@@ -121,6 +121,36 @@ def test_a_timm_network_is_the_same_as_a_module_and_from_a_function():
         run(net, images[:2], "clean")
 
 
+def test_a_function_with_its_own_mean_and_std_is_the_same_model_without_timms_metadata():
+    Path("net.py").write_text(
+        "import timm\ndef build(): return timm.create_model('test_resnet', num_classes=4)\n"
+        "def bare(): net = build(); net.pretrained_cfg = {}; return net"
+    )
+    data = blocks(4), None
+    first, second = (
+        run_unanalysed({"m": {"model": model, "mean": 0, "std": 1}}, data, "clean", out="run")
+        for model in ("net.py:bare", "net.py:build")
+    )
+    assert second.records.equals(first.records)
+
+
+def test_a_timm_network_may_have_a_head_that_was_put_in_by_hand():
+    net, images = seeded(lambda: timm.create_model("test_resnet", num_classes=0)).eval(), blocks(8)
+    net.fc = seeded(lambda: nn.Linear(net.num_features, 4))
+    with torch.no_grad():
+        net.fc.bias -= net(images).mean(0)
+        assert accuracy({"model": net, "mean": 0, "std": 1}, (images, net(images).argmax(1))) == 1
+
+
+@pytest.mark.parametrize("is_callable", [False, True])
+def test_small_files_are_enlarged_for_a_model_that_takes_only_the_usual_size(is_callable):
+    net, labels = trained_on(images := blocks(12))
+    net[0] = nn.AvgPool2d(56)
+    model, data = (lambda x: net(x)) if is_callable else net, folders(images, labels.tolist())
+    assert accuracy(model, data, out="run") == accuracy(model, data, size=224)
+    assert json.loads(Path("run/run.json").read_text())["data"]["shape"] == [3, 224, 224]
+
+
 def test_small_files_keep_their_size_unless_another_is_better():
     net, labels = trained_on(images := blocks(size=(12, 20)))
     assert accuracy(net, folders(images, labels.tolist()), out="kept") == 1

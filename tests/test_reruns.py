@@ -122,6 +122,20 @@ def test_a_model_that_rounds_coarsely_may_round_otherwise_on_another_processor(s
     assert run(rounding(torch.tensor([0.5, 0.1, 0.3, 0.7])), **given).equals(first)
 
 
+@pytest.mark.parametrize(("before", "after"), [(255, 31), (31, 15), (63, 31)])
+def test_a_defence_that_coarsens_its_pixels_further_is_not_taken_for_rounding(before, after):
+    def coarsening(levels):
+        return Wrapped(
+            network, lambda net, x: net(x + ((x * levels).round() / levels - x).detach())
+        )
+
+    data = labelled(network := convnet(), 20)
+    first = run(coarsening(before), data=data)
+    assert run(coarsening(before), data=data).equals(first)
+    with pytest.raises(BrittleError, match="computes otherwise"):
+        run(coarsening(after), data=data)
+
+
 def noisy(level, each_image=True):
     """A defence whose draws no seed fixes."""
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 from toys import Wrapped, exact_distances, labelled, linear, run_unreported
 
+from brittle.report.publication import results_table
+
 MODEL = linear()
 DATA = labelled(MODEL, 60)
 RIGHT = exact_distances(MODEL, *DATA, "linf") > 0.006
@@ -24,6 +26,8 @@ def test_a_union_stands_beside_its_threats_on_the_same_images():
     assert results.verdict.count(f"{shared:.1%}") >= 2
     assert f"{RIGHT.mean():.1%}" not in results.verdict
     assert "on the 5 images that all the results share" in repr(results)
+    assert "rests on only 5 of the run's 60 images" in results.verdict
+    assert "on the 5 images" in results_table(results._analysis)
     whole = results.summary.query("study == 'worst_case' and metric == 'accuracy'").iloc[0]
     assert (whole.value, whole.n) == (pytest.approx(RIGHT.mean()), 60)
 

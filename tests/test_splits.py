@@ -87,6 +87,9 @@ def test_every_kind_of_table_gives_its_held_out_rows(form, columns):
         {"Teilmenge": either("val", "train")},
         {"subset": ["Test", "train", "TRAIN", "test ", *either("test", "train")[4:]]},
         {"partition": either("hold-out", "trainval")},
+        {"origin": either("val2017", "train2017")},
+        {"directory": either("test/all", "train/all")},
+        {"mode": either("tst", "trn")},
         {"is_training_image": either(0, 1)},
         {"isTest": either("yes", "no")},
         {"validation": either(1.0, 0.0)},
@@ -111,6 +114,8 @@ def test_a_split_column_has_any_usual_name_and_values(columns):
         {"fold_change": np.arange(12) / 4},
         {"note": either("test shot", "")},
         {"split": ["test"] * 12},
+        {"is_train": [""] * 12},
+        {"scan": [f"{split}_{row}" for row, split in enumerate(either("test", "train"))]},
     ],
     ids=lambda columns: "+".join(columns),
 )
@@ -144,6 +149,38 @@ def test_rows_that_are_picked_by_another_column_are_still_held_out():
     data = sheet(is_valid=HELD, Camera=np.where(old, "old", "new"))
     assert has_rows(data, HELD & old, split="camera=old")
     assert has_rows(data, ~HELD, split="is_valid=False")
+
+
+@pytest.mark.parametrize("form", ["sheet", "frame", "parquet"])
+def test_a_flag_that_is_blank_throughout_holds_no_row_out(form):
+    data = FORMS[form](is_valid=[np.nan] * 12)
+    with pytest.raises(BrittleError, match=r"'is_valid' .* is blank.*--split all"):
+        opened(data)
+    assert has_rows(data, slice(None), split="all")
+    assert has_rows(FORMS[form](is_valid=[np.nan] * 12, split=either("test", "train")), HELD)
+
+
+@pytest.mark.parametrize("form", ["sheet", "parquet", "arrays"])
+def test_a_folder_of_every_row_names_the_setting_that_continues_it(form):
+    def records(**given):
+        model = {"m": {"model": NET, "classes": NAMES}}
+        return run_unanalysed(model, data, "clean", out="run", allow_chance=True, **given).records
+
+    data = FORMS[form](split=either("test", "train"))
+    first = records(split="all")
+    with pytest.raises(BrittleError, match=r"rows of another split.*--split all"):
+        records()
+    assert records(split="all").equals(first)
+
+
+@pytest.mark.parametrize("form", ["sheet", "frame", "parquet"])
+def test_labels_that_look_the_same_are_one_class(form):
+    written = ["a b", "a\xa0b", "a  b", "caf\xe9", "cafe\u0301", "y\xa0z"] * 2
+    source = opened(FORMS[form](**{"Label" if form == "frame" else "label": written}))
+    assert source.classes == ("a b", "caf\xe9", "y\xa0z")
+    assert [item.label for item in source.items[:6]] == [
+        source.classes[n] for n in (0, 0, 0, 1, 1, 2)
+    ]
 
 
 def test_training_rows_alone_and_an_image_on_both_sides_are_refused():

@@ -46,7 +46,17 @@ class RankingMetric(NamedTuple):
 
 def rankings(analysis: Analysis) -> list[Ranking]:
     """Rank the groups, if there are any, and the models, unless the groups speak for them all."""
-    analysis = analysis.headline
+    found = _of_groups_and_models(analysis.headline)
+    if found and len(counts := analysis.counts) > 1:
+        text = (
+            f"This verdict rests on only {min(counts)} of the run's {max(counts)} images, those "
+            "that every model has finished in every study."
+        )
+        found[0] = replace(found[0], advice=[*found[0].advice, text])
+    return found
+
+
+def _of_groups_and_models(analysis: Analysis) -> list[Ranking]:
     if not analysis.groups.named:
         return _rankings(analysis)
     of_groups = _rankings(analysis.by_group)

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from brittle.core.errors import BrittleError, some_of
-from brittle.data.splits import BLANK, HUMP, SPLITS, as_text, split_columns, split_folders, split_of
+from brittle.data.splits import (
+    BLANK,
+    HUMP,
+    SPLITS,
+    as_text,
+    split_columns,
+    split_folders,
+    split_of,
+    unset_flags,
+)
 
 if TYPE_CHECKING:
     from pandas import Series
@@ -101,8 +110,14 @@ class Choices:
                 raise BrittleError(f"No held-out row of {name} has {self.split}.")
             return rows, notes
         if not (columns := split_columns(table)):
-            folders = split_folders(paths)
-            return self._rows(name, pd.Series(folders, name="folder")) if folders else (None, [])
+            if folders := split_folders(paths):
+                return self._rows(name, pd.Series(folders, name="folder"))
+            if flags := unset_flags(table):
+                raise BrittleError(
+                    f"The column {flags[0]!r} of {name} is blank, so it holds no row out from "
+                    f"training. Fill it, or to measure on every row, pass --split {ALL}."
+                )
+            return None, []
         # Columns that name their splits go before those that number them, such as folds.
         columns = [own for own in columns if any(map(split_of, own.unique()))] or columns
         if len({_training(column) for column in columns}) > 1:

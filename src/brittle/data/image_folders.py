@@ -35,7 +35,9 @@ def open_image_folder(folder: Path, files: list[Path], choices: Choices) -> File
     inside = [item.id.partition("/")[2] for item in source.items]
     rows, notes = choices.rows(folder, {}, inside)
     if rows is not None:
+        listed = {item.id for item in source.items}
         source.items, source.notes = [source.items[row] for row in rows], notes + source.notes
+        source.other_splits = listed.difference(item.id for item in source.items)
     elif choices.split != ALL:
         choices.allow(folder, "label_column")
     if choices.label_column == NO_LABELS:

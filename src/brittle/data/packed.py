@@ -26,6 +26,7 @@ from brittle.core.errors import BrittleError, gist
 from brittle.data.choices import ALL, Choices
 from brittle.data.pixels import view
 from brittle.data.source import Item, Label, Source
+from brittle.data.spelling import one_spelling
 from brittle.data.splits import split_of
 
 DAMAGE = (
@@ -89,6 +90,7 @@ def list_rows(
             f"The labels of {source.name} are -1 and 1, but -1 marks a row without a label. "
             "Number the classes from 0, as the model's outputs are."
         )
+    labels = labels if source.classes else one_spelling(labels)
     items = [
         Item(ids[row] if ids else str(row), None if labels[row] == -1 else labels[row], row)
         for row in (range(len(labels)) if rows is None else rows)
@@ -115,6 +117,9 @@ def list_split(
         raise BrittleError(f"--split doesn't apply to {source.name}{only}.")
     source.notes += notes
     list_rows(source, labels, ids, rows)
+    if rows is not None:
+        others = set(range(len(labels))).difference(rows)
+        source.other_splits = {ids[row] if ids else str(row) for row in others}
 
 
 @dataclass(kw_only=True)

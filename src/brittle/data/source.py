@@ -40,6 +40,7 @@ class Source(ABC):
     shape: tuple[int, ...] | None = None  # channels × height × width, if it is already tensors
     size: tuple[int, int] | None = None  # if its images must be taken at their own size
     notes: list[str] = field(default_factory=list)
+    other_splits: set[str] = field(default_factory=set)  # the ids of the rows that were not picked
 
     @property
     def labelled(self) -> bool:

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 SPLITS = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("train", "training", "trainval", "trn"), "train"),
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k", "eval", "evaluation"), "test"),
-    **dict.fromkeys(("holdout", "heldout"), "test"),
+    **dict.fromkeys(("holdout", "heldout", "tst"), "test"),
 }
 BLANK = "(blank)"
 MOST_SPLITS = 12  # a column with more values names splits only if its heading says so
@@ -85,10 +85,29 @@ def split_columns(table: "DataFrame") -> list["Series"]:
             SPLIT_HEADING.fullmatch(plain)
             or (is_flag and plain.startswith("is "))
             or (MAYBE_HEADING.fullmatch(plain) and any(map(is_split, values)))
-            or (are_splits(values) and all(re.fullmatch(r"[^./\\]*[^\d./\\]", v) for v in values))
+            or (are_splits(values) and not _may_be_ids(values, len(text)))
         ):
             found.append(text)
     return [*found, _flagged(flags)] if flags else found
+
+
+def _may_be_ids(values: Sequence[str], rows: int) -> bool:
+    """`test_01` may name an image, but a `val2017` that recurs beside `train2017` is a split."""
+    kinds = set(map(split_of, values))
+    if "train" in kinds and len(kinds) > 1 and 2 * len(values) <= rows:
+        return False
+    return not all(re.fullmatch(r"[^./\\]*[^\d./\\]", value) for value in values)
+
+
+def unset_flags(table: "DataFrame") -> list[str]:
+    """The flags for held-out rows, such as `is_valid`, that are blank in every row."""
+    return [
+        heading
+        for heading, column in table.items()
+        if FLAG_HEADING.fullmatch(" ".join(words(heading)))
+        and split_of(heading) != "train"
+        and (as_text(column) == BLANK).all()
+    ]
 
 
 def _flagged(flags: list["Series"]) -> "Series":

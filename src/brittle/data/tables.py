@@ -13,6 +13,7 @@ from brittle.data.folders import is_image
 from brittle.data.sheet_images import find_images
 from brittle.data.sheet_text import plain_cell
 from brittle.data.source import FileSource, Item
+from brittle.data.spelling import one_spelling
 from brittle.data.splits import split_columns, split_of, words
 
 if TYPE_CHECKING:
@@ -70,7 +71,9 @@ def open_table(
         check_rows(name, unit, [row._replace(label=None) for row in listed if row.image in held])
     items = [Item(row.image, row.label, str(file)) for row, file in found]
     classes = tuple(sorted({row.label for row in listed if row.label}))  # a split may lack one
-    return FileSource(name=name, kind=kind, items=items, classes=classes, notes=notes)
+    source = FileSource(name=name, kind=kind, items=items, classes=classes, notes=notes)
+    source.other_splits = {row.image for row in listed}.difference(ids)
+    return source
 
 
 def headings(cells: Sequence[str]) -> list[str]:
@@ -118,7 +121,7 @@ def rows_of(name: str, table: "DataFrame", image: str, label: str | None) -> lis
         if list(table.columns).count(column) > 1:
             raise BrittleError(f"{name} has two columns called {column!r}. Keep one.")
     paths = [cell and posixpath.normpath(cell.replace("\\", "/")) for cell in table[image]]
-    labels = map(plain_cell, table[label]) if label else [None] * len(table)
+    labels = one_spelling([*map(plain_cell, table[label])]) if label else [None] * len(table)
     return list(map(Row, table.index, paths, labels))
 
 

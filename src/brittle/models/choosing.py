@@ -33,7 +33,7 @@ def ready(model: Classifier, load: Callable[[Form], Classifier], trial: Trial) -
         model.findings.append(Finding(QUESTION, "It can't be copied whole.", False, LENT))
     elif model.checkpoint.is_users:
         is_untouched = not model.checkpoint.is_copy and model.stored_precision in ("", "float32")
-        if not (is_untouched and _runs_on(model, pixels)):
+        if not (is_untouched and runs_on(model, pixels)):
             model = _faithful_form(model, load, pixels)
     if isinstance(model.network, Lent):
         model.network.device = _home(model.network)
@@ -46,7 +46,7 @@ def check_edited_copy(name: str, module: nn.Module, inputs: Tensor) -> None:
     """Refuse to load weights or a head into a copy that doesn't answer as the module does."""
     original = Lent(own.inner(module))
     made = clone(own.inner(module))
-    if not _runs_on(original, inputs):  # CLIP, for one, needs more than images
+    if not runs_on(original, inputs):  # CLIP, for one, needs more than images
         return
     if made is None or _departure(original, Lent(made), inputs) > TOLERANCE:
         raise BrittleError(f"Can't load {name}. {own.NO_COPY}")
@@ -59,7 +59,7 @@ def _faithful_form(
     lent = itself.network
     assert isinstance(lent, Lent)
     at_home = pixels.to(_home(lent))  # another device has other random draws
-    if not _runs_on(itself, at_home):  # as with mixed dtypes that count on autocast
+    if not runs_on(itself, at_home):  # as with mixed dtypes that count on autocast
         return widened
     tolerance = TOLERANCE * (HALF_SLACK if "float16" in widened.stored_precision else 1)
     for form in ("widened", "as stored"):
@@ -67,7 +67,7 @@ def _faithful_form(
         if form == "as stored":
             copy.input_type = lent.dtype or torch.float32
         found = _departure(itself, copy.to(at_home.device), at_home)
-        if found <= tolerance and _runs_on(copy, pixels):
+        if found <= tolerance and runs_on(copy, pixels):
             measured = f"Their outputs differ by {found:.1g} of their spread."
             copy.findings.append(Finding(QUESTION, measured, True))
             return copy
@@ -86,7 +86,7 @@ def _departure(model: nn.Module, copy: nn.Module, pixels: Tensor) -> float:
         return departure(model, copy, pixels)
 
 
-def _runs_on(model: nn.Module, pixels: Tensor) -> bool:
+def runs_on(model: nn.Module, pixels: Tensor) -> bool:
     """Move the model to these pixels, and say whether it answers."""
     with unless_it_fails(), on_trial(model.to(pixels.device)):
         answers(model, pixels)

@@ -112,6 +112,8 @@ def results_table(analysis: Analysis) -> str:
     caption = f"{view.accuracy.capitalize()} in %"
     if len(labels) == 1:
         caption += f" at {labels[0]}"
+    if len(analysis.counts) > 1:
+        caption += f", on the {min(analysis.counts)} images that all the results share"
     if view.of_groups:
         caption += ", as mean ± standard deviation over each group's members"
     caption += ". The best is in bold." if len(view.members) > 1 else "."

@@ -34,7 +34,7 @@ class ModelCache:
         self._held: dict[str, Classifier] = {}  # the one in use is last
         self._verified: set[str] = set()
         self._loan = ExitStack()
-        self.trial: Trial | None = None  # until the run's images are known, models get no pass
+        self.trial: Trial | None = None  # until the run's images are known, none is verified
 
     def __enter__(self) -> Self:
         return self

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from brittle.config.settings import Settings
 from brittle.core.errors import BrittleError, some_of
+from brittle.data.choices import ALL
 from brittle.data.depth import Depth
 from brittle.data.source import Item, Source
 from brittle.data.stream import Survey, survey
@@ -32,6 +33,10 @@ def select_images(source: Source, settings: Settings, store: RunStore) -> Select
         refuse(store.name, "whose images.parquet is gone, so its records can't be checked")
     known = {entry.image: entry.digest for entry in stored}
     by_id = {item.id: item for item in source.items}
+    if others := [image for image in known if image in source.other_splits]:
+        difference = f"on rows of another split than is read now ({some_of(others, 3)})"
+        way_out = f"give the --split that it began with, or --split {ALL} if it read every row"
+        refuse(store.name, difference, way_out)
     check_images(store.name, stored, [_entry(by_id[i], known[i]) for i in known if i in by_id])
 
     bit_depth = _set_depth(source, settings, store, [by_id[image] for image in known])

@@ -96,7 +96,7 @@ def prepare(
         wanted = []
         for name in reversed(settings.models):  # ends with the first model in hand
             display.status(f"Loading {name}")
-            wanted.append(wanted_by(cache.get(name).checkpoint, source))
+            wanted.append(wanted_by(cache.get(name), settings, source, selection.survey, device))
         space = new_space(settings, source, selection.survey, wanted)
 
     reader = PixelReader(source, space, selection.survey.digests, selection.survey)

@@ -139,16 +139,23 @@ def _computes_otherwise(loaded: LoadedModel, context: RunContext, before: ModelE
 def _rounding(loaded: LoadedModel, pixels: Tensor) -> float:
     """How far rounding can move the outputs, which in half precision or 8 bits is far.
 
-    A second difference takes out a nudge's own effect, and leaves the rounding.
+    A second difference takes out a nudge's own effect, and leaves the rounding. The least nudge
+    that shows any is used, since a larger one also crosses the steps of a defence that coarsens
+    its pixels, and no processor does that.
     """
 
     def outputs(nudge: Tensor | float) -> Tensor:
         with fixed_randomness(loaded.device):
-            return _outputs(loaded, (pixels + nudge).clamp(0, 1)).nan_to_num(0, 0, 0)
+            return _outputs(loaded, pixels + nudge).nan_to_num(0, 0, 0)
 
-    room = torch.minimum(pixels, 1 - pixels).clamp_max(1e-3)
-    errors = (outputs(n) + outputs(-n) - 2 * outputs(0.0) for n in room * _signs(pixels))
-    return 3 * max(float(error.norm(dim=1).max()) for error in errors)
+    pixels = 0.001 + 0.998 * pixels  # which makes room, and moves 8-bit pixels off such steps
+    centre = outputs(0.0)
+    for size in (1e-6, 1e-5, 1e-4, 1e-3):
+        errors = (outputs(n) + outputs(-n) - 2 * centre for n in size * _signs(pixels))
+        largest = max(float(error.norm(dim=1).max()) for error in errors)
+        if largest > 1e-3 * centre.abs().max():
+            break
+    return 3 * largest
 
 
 def _draws_otherwise(

@@ -9,15 +9,17 @@ import torch
 
 from brittle.config.settings import Settings
 from brittle.core.decoding import Decoding
-from brittle.core.errors import BrittleError
+from brittle.core.errors import BrittleError, is_out_of_memory
 from brittle.core.records import RELEASED
 from brittle.core.resizing import Resize, sides
 from brittle.core.tensors import chunks
 from brittle.data.pixels import PHOTO_CROP, ImageSpace
 from brittle.data.source import Source
 from brittle.data.stream import DARK, Survey
-from brittle.models.classifier import Checkpoint
+from brittle.models.choosing import runs_on
+from brittle.models.classifier import Checkpoint, Classifier
 from brittle.models.preprocessing import Preprocessing
+from brittle.runner.memory import does_not_fit, probe_pixels
 from brittle.store.manifest import DataEntry, OwnClean
 from brittle.store.merging import check_same, refuse
 from brittle.studies.context import RunContext
@@ -29,17 +31,39 @@ SQUASHED = Resize(fit="squash")
 
 
 class Wanted(NamedTuple):
-    """What a model says of its input."""
+    """What a model says of its input, or shows."""
 
     size: tuple[int, int] | None
     usual_size: tuple[int, int] | None
     channels: int | None
     preprocessing: Preprocessing | None
+    needs_enlarging: bool  # it fails on the files at their own size, and not at the usual one
 
 
-def wanted_by(checkpoint: Checkpoint, source: Source) -> Wanted:
-    usual = None if source.shape else checkpoint.usual_size
-    return Wanted(checkpoint.size, usual, checkpoint.channels, checkpoint.preprocessing)
+def wanted_by(
+    model: Classifier, settings: Settings, source: Source, survey: Survey, device: torch.device
+) -> Wanted:
+    known, shared = model.checkpoint, _shared_size(settings, survey)
+    usual = None if source.shape else known.usual_size
+    guess, needs_enlarging = usual or USUAL_SHAPE[1:], False
+
+    def takes(size: tuple[int, int]) -> bool:
+        return runs_on(model, probe_pixels((3, *size), device)[:1])
+
+    is_open = not (known.size or settings.size or source.size or source.shape)
+    if is_open and shared and prod(shared) <= prod(guess):
+        try:
+            needs_enlarging = not takes(shared) and takes(guess)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise does_not_fit(model.name, device) from error
+    return Wanted(known.size, usual, known.channels, known.preprocessing, needs_enlarging)
+
+
+def _shared_size(settings: Settings, survey: Survey) -> tuple[int, int] | None:
+    sizes = survey.sizes_under(_decoding(settings, Decoding()))
+    return min(sizes) if len(sizes) == 1 else None
 
 
 def stated_settings(context: RunContext) -> list[str]:
@@ -75,7 +99,7 @@ def new_space(
             "model was trained on such pixels, give it 'mean' = 0 and 'std' = 255 in its options."
         )
     decoding = _decoding(settings, Decoding())
-    own_sizes = survey.sizes_under(decoding)
+    shared = _shared_size(settings, survey)
     channels, height, width = source.shape or USUAL_SHAPE
     if not survey.grey:
         channels = 3
@@ -85,10 +109,10 @@ def new_space(
         height, width = sides(settings.size or source.size or 0)
     else:
         # Small images of one size were most likely made for the models. Large ones are raw.
-        shared = min(own_sizes) if len(own_sizes) == 1 else None
+        may_keep = not any(model.needs_enlarging for model in models)
         guesses = [model.usual_size or (height, width) for model in models if not model.size]
         sizes = [model.size for model in models if model.size]
-        if guesses and shared and prod(shared) <= max(map(prod, guesses)):
+        if may_keep and guesses and shared and prod(shared) <= max(map(prod, guesses)):
             sizes = sizes or [shared]
         else:
             sizes += [model.usual_size for model in models if model.usual_size and not model.size]
@@ -96,7 +120,7 @@ def new_space(
 
     crop, resize = settings.crop or source.crop, Resize()
     own = {model.preprocessing for model in models if model.preprocessing}
-    prepared = own_sizes == {(height, width)}
+    prepared = shared == (height, width)
     if settings.squash:
         crop, resize = settings.crop or 1.0, SQUASHED
     elif len(own) == 1 and are_photographs(source, settings) and not (settings.crop or prepared):
