@@ -18,7 +18,8 @@ class History:
 
     clean_margin: float = math.inf
     margins: dict[int, float] = field(default_factory=dict)  # the lowest to each class
-    first_gain: float = 0  # what the first round left to gain, by its estimate
+    gain: float = 0  # what the last round left to gain, by its estimate
+    first_gain: float = 0  # the same by the linear model
     is_smooth: bool = False  # the gradient hardly turns on the way to the best point
     misled: bool = False  # the gradient disagreed with finite differences
     zero_gradient: bool = False

@@ -156,6 +156,7 @@ class Strong(AdaptiveCascade, Targetable):
             gain = yield from self._smooth(self._later()[done - 1], history)
         else:
             gain = yield from self._rugged(self._later()[done - 1], history, problem)
+        history.gain = gain
         if history.distrusts_gradient or math.isnan(gain):
             history.efforts.append(0)
         elif history.is_smooth and done == len(LATER):  # random search can't beat its gradient
@@ -204,11 +205,10 @@ class Strong(AdaptiveCascade, Targetable):
 
     def _smooth(self, plan: Round, history: History) -> Plan[float]:
         """Search each class that is within reach once, and estimate the gain by the trend."""
-        before, lost = history.margin, max(0, history.clean_margin - history.margin)
-        reach = before + max(history.first_gain, plan.smooth_share * lost)
+        before, reach = history.margin, history.margin + history.gain
         targets = [c for c in dict.fromkeys(_targets(plan, history)) if history.margins[c] <= reach]
         ends = yield from self._aim(plan, history, targets)
-        yield from self._refine(plan._replace(width=1), history, ends)
+        yield from self._refine(plan._replace(waves=plan.waves // 2, width=1), history, ends)
         trend = before - history.margin
         return trend + ends[0].disagreement + plan.smooth_share * history.first_gain
 
