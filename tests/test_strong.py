@@ -126,7 +126,14 @@ def test_one_optimum_is_approached_only_while_the_trend_can_reach_the_boundary(d
     assert record.queries <= most_passes
 
 
-@pytest.mark.parametrize(("model", "is_smooth"), [(linear(10), True), (rugged(), False)])
+# Its gradient never turns, and a finite difference seldom meets one of its jumps.
+STEPPED = Wrapped(MODEL, lambda net, x: net(x) + 3 * net((50 * x).round() / 50))
+
+
+@pytest.mark.usefixtures("no_remedies", "few_rounds")
+@pytest.mark.parametrize(
+    ("model", "is_smooth"), [(MODEL, True), (rugged(), False), (STEPPED, False)]
+)
 def test_a_rugged_model_is_told_from_a_smooth_one(model, is_smooth):
     settings = {"strong.effort": 1e-3}
     run_unanalysed(model, labelled(model, 30), "strong", eps=0.004, settings=settings, out="run")

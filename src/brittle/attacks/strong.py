@@ -66,7 +66,7 @@ SPARSE = ((12, 3, 0, 40), (12, 4, 0, 100), (14, 6, 1, 200), (16, 9, 2, 400), (20
 BY_TURN, BY_SLACK = 2, 1.5
 # A class may fall further than the linear model says, by this share and this many curvatures.
 LEAST_DOUBT, BY_CURVATURE = 0.1, 2
-SMOOTH_TURN = 0.3
+SMOOTH_TURN, MOST_CURVATURE = 0.3, 0.3
 # One search can't see a second optimum, so a margin under this share of the lost one gets restarts.
 RESTARTED = 0.3
 LAST_QUERIES = 5000  # the last round is Square alone, as AutoAttack runs it
@@ -193,7 +193,8 @@ class Strong(AdaptiveCascade, Targetable):
         history.clean_margin = float(linear.clean_margin)
         history.note(nearest, margin)
         gain = math.inf if self.target else _by_the_linear_model(linear, history)
-        if not is_exact or problem.rough_model or problem.tiles or not self._may_be_smooth:
+        has_jumps = problem.rough_model or problem.tiles or linear.curvature > MOST_CURVATURE
+        if has_jumps or not (is_exact and self._may_be_smooth):
             gain, history.is_smooth = math.inf, False  # a linear model says too little there
         if problem.known.start and margin < gain:
             yield from self._aim(FIRST, history, [-1], linear.pixels[0])
