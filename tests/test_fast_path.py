@@ -398,8 +398,8 @@ def test_batches_refill_across_shards_and_conditions(monkeypatch):
     assert sizes[-1] == 12
 
 
-def test_strong_alone_claims_no_precision_that_it_cannot_use(fast_halves):
-    given = {"data": labelled(linear(), 8), "studies": "strong", "eps": 0.01, "compile": True}
+def test_a_study_in_fp32_claims_no_precision_that_it_cannot_use(fast_halves):
+    given = {"data": labelled(linear(), 8), "studies": "fgsm", "eps": 0.01, "compile": True}
     run({"m": linear()}, **given, precision="bf16", out="run")
     assert not entry()["precisions_used"]
 

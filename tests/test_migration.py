@@ -287,6 +287,8 @@ def test_histories_and_perturbations_go_with_their_study(
 ):
     before = snapshot(f"second/{folder}")
     monkeypatch.setattr(f"brittle.attacks.{attack}.revision", 99)
+    # As in the old folder, quick PGD has left no points for the first images.
+    released.quick("fresh", settings={"fgsm.eps": 0.001})
     results, fresh = (released.default(out, limit=12).records for out in ("second", "fresh"))
     aside = f"second/superseded/{study}-linf-revision-{revision}/{folder}"
     assert before and snapshot(aside) == before

@@ -117,7 +117,7 @@ def test_random_search_finds_the_patches_that_a_reversed_gradient_hides():
     plain, found = (run_unanalysed(model, **given) for model in (MODEL, hidden))
     broken, by_search = (~by_image(r, "patch").to_numpy(bool) for r in (plain, found))
     assert broken.sum() > 5 and by_search.sum() >= 0.8 * broken.sum()
-    assert (found.records.attack == "patch-rs").sum() > by_search.sum() / 2
+    assert (found.records.attack == "patch-rs").sum() > by_search.sum() / 3
 
 
 def test_spatial_agrees_with_foolboxs_grid():

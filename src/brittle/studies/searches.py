@@ -10,8 +10,8 @@ from brittle.attacks.search import Known, Plan, Problem, Result, Results, Search
 from brittle.core.records import FRAGILE, ImageResult, Record
 from brittle.engine.rows import Image
 from brittle.engine.run import run
-from brittle.store.starts import packed, start_file
 from brittle.studies.outcomes import add_files, needs_attack, to_record, unattacked
+from brittle.studies.starts import packed, start_file
 from brittle.studies.task import LoadedModel, Sample, Task
 
 

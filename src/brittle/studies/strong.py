@@ -15,7 +15,6 @@ from brittle.core.naming import file_stem
 from brittle.core.records import ImageResult, Record
 from brittle.data.source import Item
 from brittle.engine.rows import Image
-from brittle.store.starts import checked, start_file, unpacked
 from brittle.studies.attack import AttackStudy
 from brittle.studies.base import StudyConfig
 from brittle.studies.context import RunContext
@@ -23,6 +22,7 @@ from brittle.studies.measurement import Measurement, Progress
 from brittle.studies.outcomes import add_files, needs_attack, to_record, unattacked
 from brittle.studies.pgd import QUICK
 from brittle.studies.searches import DEFAULT, run_attack, run_plans
+from brittle.studies.starts import checked, start_file, unpacked
 from brittle.studies.task import LoadedModel, Phase, Sample, Task
 
 STARTS_FROM = ("fgsm", "pgd", QUICK)
