@@ -83,7 +83,7 @@ def test_examples_are_real_and_keep_to_the_radius_and_the_pixel_range(study, nor
     eps = [0.05, 0.4] if norm in ("linf", "l2") else RADII[norm]
     # The report is written for each attack, and for each norm.
     how = run if (study, norm) in IN_THEIR_FIRST_NORM or study == "strong" else run_unreported
-    results = attack(model, (images, labels), study, norm, how, eps=eps, out="run", export=True)
+    results = attack(model, (images, labels), study, norm, how, eps=eps, out="run", export="exact")
     assert set(results.records.status) <= {"ok", "not_found"}
     broken = results.records.query("study == @study and not correct")
     assert len(broken)
