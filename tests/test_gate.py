@@ -161,8 +161,8 @@ def test_two_runs_of_which_only_one_has_strong_fail_as_missing(own, command):
         code, out, _ = command("check", new, "--against", old, "--json")
         failed = [check for check in json.loads(out)["checks"] if check["result"] != "warn"]
         assert (code, {check["reason"] for check in failed}) == (3, {"missing"})
-        has_union = "norm" in own and new == "with"
-        assert ("has no union" if has_union else "met other attacks") in failed[-1]["text"]
+        lacks_union = "norm" in own and new == "without"
+        assert ("has no union" if lacks_union else "met other attacks") in failed[-1]["text"]
     itself = "--against", "with", "--no-confident", "--allow", "weak_attacks"
     assert command("check", "with", *itself)[0] == 0
 
