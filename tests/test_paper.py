@@ -216,7 +216,9 @@ def test_clean_errors_decide_no_claim_and_odd_settings_run(paper):
     Path("nets.py").write_text(MODELS + BLIND)
     settings = ("--set", "universal.eps=0", "--set", "frequency.filters=corner_pass")
     studies = ("--study", "universal,frequency,fgsm,boundary", "--eps", "0.1/255")
-    assert paper(*studies, *settings, models=tables(("strong", "strong", "NoRed")))[0] == 0
+    # Larger pixels would outweigh NoRed's bias, so the last table states how they are read.
+    models = tables(("strong", "strong", "NoRed")) + "mean = 0\nstd = 1\n"
+    assert paper(*studies, *settings, models=models)[0] == 0
     assert pd.read_csv("run/claims.csv").verdict[7] == "not decided"
 
 
