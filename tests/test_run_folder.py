@@ -82,6 +82,8 @@ def test_without_out_nothing_is_written(tmp_path):
 @pytest.mark.slow
 def test_growing_a_run_does_each_piece_of_work_once(worked, monkeypatch):
     monkeypatch.setattr("brittle.studies.context.SHARD", 16)
+    monkeypatch.setattr("brittle.runner.preflight.models.SHARD", 16)
+    monkeypatch.setattr("brittle.runner.preflight.models.misreading", lambda *_: "")  # its own work
     monkeypatch.setattr("brittle.runner.preflight.models.TRIAL_IMAGES", 5)
     models = {"a": linear(), "b": linear()}
     run({"a": linear()}, DATA, "fgsm", limit=10, out="run")
