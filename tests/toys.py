@@ -11,6 +11,7 @@ from torch import nn
 
 import brittle
 from brittle.analysis.duplicates import Duplicates
+from brittle.analysis.ranking import rankings
 from brittle.analysis.records import Records
 from brittle.config.settings import gather_settings
 from brittle.runner.comparison import execute, run_comparison
@@ -228,5 +229,7 @@ def margins(*channels):
 
 
 def headlines(results):
-    """The first sentence of each line of the verdict."""
-    return [line.partition(". ")[0].removesuffix(".") for line in results.verdict.splitlines()]
+    """The first sentence of each ranking's line of the verdict."""
+    lines = [str(ranking) for ranking in rankings(results._analysis)]
+    assert set(lines) <= set(results.verdict.splitlines())
+    return [line.partition(". ")[0].removesuffix(".") for line in lines]

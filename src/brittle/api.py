@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,11 +12,14 @@ import pandas as pd
 from rich.console import Console
 
 from brittle.analysis.analyse import Analysis, analyse
+from brittle.analysis.decision import verdict
+from brittle.analysis.failures import failure_table
 from brittle.analysis.metrics import headline_metrics
-from brittle.analysis.ranking import rankings
 from brittle.analysis.scorecard import scorecard
+from brittle.analysis.slices import slice_table
+from brittle.config.options import split_commas
 from brittle.config.settings import Settings, gather_settings
-from brittle.core.errors import BrittleError, some_of
+from brittle.core.errors import BrittleError, listed, some_of
 from brittle.report.methods import methods
 from brittle.report.page import notebook_html
 from brittle.report.terminal import print_results
@@ -23,17 +27,32 @@ from brittle.runner.comparison import run_comparison
 from brittle.store.files import DiskFiles
 from brittle.store.run import RunStore
 
+ARGUMENTS = {"study": "studies", "set": "settings", "shift": "shifts", "transform": "transforms"}
+
 
 class Results:
     """A run's results. It prints as the terminal's tables, and displays itself in a notebook."""
 
     def __init__(self, analysis: Analysis) -> None:
+        if not isinstance(analysis, Analysis):
+            raise BrittleError("To open a finished run, call brittle.load(folder).")
         self._analysis = analysis
 
     @property
     def summary(self) -> pd.DataFrame:
         """Every value with its 95% interval, as in summary.csv."""
         return self._analysis.summary.copy()
+
+    @property
+    def slices(self) -> pd.DataFrame:
+        """Each headline figure for each slice and class, as in slices.csv."""
+        return slice_table(self._analysis)
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """The wrong answers, by the images' and the classes' names, as in failures.csv."""
+        empty, *parts = failure_table(self._analysis)
+        return pd.concat(parts or [empty], ignore_index=True)
 
     @property
     def records(self) -> pd.DataFrame:
@@ -80,8 +99,8 @@ class Results:
 
     @property
     def verdict(self) -> str:
-        """The answer in plain words, a line for each ranking."""
-        return "\n".join(map(str, rankings(self._analysis)))
+        """The answer in plain words, the choice, a line for each ranking, and the weak spots."""
+        return "\n".join(verdict(self._analysis))
 
     @property
     def methods(self) -> str:
@@ -109,6 +128,9 @@ def compare(
     studies: str | Sequence[str] | None = None,
     *,
     attacks: Mapping[str, Callable[..., Any]] | None = None,
+    by: str | Sequence[str] | None = None,
+    shifts: Mapping[str, Any] | None = None,
+    transforms: Mapping[str, Any] | None = None,
     eps: float | str | Sequence[float | str] | Mapping[str, Any] | None = None,
     norm: str | Sequence[str] | None = None,
     target: str | int | None = None,
@@ -131,6 +153,7 @@ def compare(
     cluster: str | None = None,
     out: str | os.PathLike[str] | None = None,
     export: str | bool | None = None,
+    no_pictures: bool | None = None,
     split: str | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
@@ -151,6 +174,10 @@ def compare(
         studies: Names of studies or presets. The default is `quick`, and with `data`, `strong` too.
         attacks: Your own attacks by name. Each is `attack(model, images, labels, eps) -> images`,
             or a subclass of `FixedEpsilonAttack` or `MinimizationAttack`.
+        by: Columns of the data to slice by. The default is those that have few values.
+        shifts: Further test sets by name, each given as `data` is.
+        transforms: Your own corruptions by name. Each is a function from a batch of pixels to a
+            batch, or a torchvision transform.
         eps: Radii in pixel units, as numbers or as text such as `"8/255"`, or `"auto"`. For
             several norms, a dict: `{"linf": "8/255", "l2": 0.5}`.
         target: A class for the attacks to aim at, or `"random"`, `"runner-up"` or `"least-likely"`.
@@ -168,15 +195,33 @@ def compare(
     flags = {key: value for key, value in locals().items() if key in Settings.model_fields}
     flags["device"] = None if device is None else str(device)
     flags["export"] = "exact" if export is True else export or None
-    gathered = gather_settings(flags.pop("models"), config, settings, **flags)
-    return _with_warnings(run_comparison(gathered, progress))
+    try:
+        gathered = gather_settings(flags.pop("models"), config, settings, **flags)
+        analysis = run_comparison(gathered, progress)
+    except BrittleError as error:
+        error.args = (_for_python(str(error)),)
+        raise
+    return _with_warnings(analysis)
 
 
-def load(folder: str | os.PathLike[str]) -> Results:
+def _for_python(message: str) -> str:
+    """Add the argument of `compare` for each flag that a message names."""
+    arguments = {}
+    for flag in re.findall(r"(?<![\w-])--([a-z][a-z-]*)", message):
+        key = ARGUMENTS.get(flag, flag.replace("-", "_"))
+        if key in Settings.model_fields or key == "settings":
+            is_switch = key != "settings" and Settings.model_fields[key].annotation is bool
+            arguments[f"--{flag}"] = f"{key}=True" if is_switch else f"{key}=..."
+    said = listed([f"{flag} is {argument}" for flag, argument in arguments.items()])
+    return f"{message} In Python, {said}." if said else message
+
+
+def load(folder: str | os.PathLike[str], by: str | Sequence[str] = ()) -> Results:
     """Read a finished run's results. It loads no model and no data, and writes nothing.
 
     Args:
         folder: The run folder, as it was given to `out=` or `--out`.
+        by: Columns of the data to slice by, in place of those of the run's own command.
 
     Raises:
         BrittleError: If the folder holds no run, or one that is damaged or unfinished.
@@ -192,7 +237,7 @@ def load(folder: str | os.PathLike[str]) -> Results:
         if inside:
             advice = f"Give one of the runs inside it: {some_of(inside)}."
         raise BrittleError(f"{folder} is not a run folder, since it has no run.json. {advice}")
-    analysis = analyse(RunStore(DiskFiles(path), str(folder)))
+    analysis = analyse(RunStore(DiskFiles(path), str(folder)), by=split_commas(by))
     if any(note.gap == "unfinished" for note in analysis.notes):
         raise BrittleError(
             f"{folder} is unfinished. Run its command again to finish it, or see what it has so "

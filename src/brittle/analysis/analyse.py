@@ -1,6 +1,6 @@
 """Reads a run and computes all that its reports show."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from typing import Any, get_args
@@ -8,7 +8,8 @@ from typing import Any, get_args
 import pandas as pd
 
 from brittle.analysis import convergence, notes, summary, withholding
-from brittle.analysis.classes import class_rows, image_classes
+from brittle.analysis.calibration import Calibration, calibration, pooled_calibration
+from brittle.analysis.classes import class_rows, image_classes, output_names
 from brittle.analysis.comparisons import COLUMNS, Doubts, compare_models
 from brittle.analysis.curves import (
     Curve,
@@ -19,12 +20,15 @@ from brittle.analysis.curves import (
     worst_cases,
 )
 from brittle.analysis.duplicates import Duplicates
-from brittle.analysis.grids import Grid, grid_rows, gridded, hit_rows, transfer_curve, unscored
+from brittle.analysis.exports import agreement_rows, answers_of_exports
+from brittle.analysis.grids import Grid, grid_rows, gridded, hit_rows, transfer_curve
 from brittle.analysis.group_comparisons import compare_groups
 from brittle.analysis.groups import Groups
 from brittle.analysis.mce import mce_rows
 from brittle.analysis.queries import query_rows
 from brittle.analysis.records import Records
+from brittle.analysis.shifts import fall_rows
+from brittle.analysis.slicing import Slicing
 from brittle.analysis.spectra import spectra_of
 from brittle.analysis.trust import Result, Trust, unchecked
 from brittle.analysis.union import unions
@@ -35,12 +39,15 @@ from brittle.store.perturbations import stored_universal
 from brittle.store.run import RunStore
 
 
-def analyse(store: RunStore, withhold: bool = True) -> "Analysis":
-    """Read a run. Without `withhold` it keeps every figure, and the caller must ask its `trust`."""
+def analyse(store: RunStore, withhold: bool = True, by: Sequence[str] = ()) -> "Analysis":
+    """Read a run, and slice it `by` other columns than its command did, if any are given.
+
+    Without `withhold` it keeps every figure, and the caller must ask its `trust`.
+    """
     if (manifest := store.manifest()) is None:
         raise BrittleError(f"{store.name} has no run.json, so it is not a run folder.")
     store.check_image_list()
-    return Analysis(store, manifest, withhold)
+    return Analysis(store, manifest.model_copy(update={"by": list(by or manifest.by)}), withhold)
 
 
 class Analysis:
@@ -48,9 +55,10 @@ class Analysis:
 
     def __init__(self, store: RunStore, manifest: Manifest, withhold: bool = True) -> None:
         self.store, self.duplicates = store, Duplicates(store.images())
-        self.manifest = manifest = self.duplicates.recounted(manifest)
         self.has_clean, self.images = manifest.data.kind != RELEASED, self.duplicates.distinct
         self.records = records = Records(store, manifest, self.duplicates)
+        counted = {k: records.images(e).recounted(e) for k, e in manifest.measurements.items()}
+        self.manifest = manifest = manifest.model_copy(update={"measurements": counted})
         images = pd.Index(self.images, name="image")
         self.universal = stored_universal(store)
 
@@ -67,7 +75,7 @@ class Analysis:
         self.attacks = [
             with_draws(without_failed_attacks(c, clean), draws) for c in curves if c.models
         ]
-        grids = (gridded(entry, records, images) for entry in entries(*get_args(GridKind)))
+        grids = (gridded(entry, records) for entry in entries(*get_args(GridKind)))
         self.grids = [grid for grid in grids if grid.models]
         self.spectra = [spectra_of(entry, records, images) for entry in entries("spectrum")]
         transfers = [
@@ -79,6 +87,11 @@ class Analysis:
         self.unions = unions(self.worst_cases)
         self.norms = {result.description.norm for result in self.attacks + self.grids} - {""}
 
+        self.classes = image_classes(records.clean, store, manifest)  # each image's, by name
+        self.output_names = output_names(records.clean, store, manifest, self.classes)
+        self.exports = answers_of_exports(manifest, records.clean, self.output_names)
+        classes = self.classes if manifest.data.labelled else None
+        self.slicing = Slicing(store.columns().reindex(images), classes, manifest.by)
         self.groups = Groups(manifest, records.clean)
         self.members = {name: [name] for name in manifest.models}  # of each thing compared
         self.by_model, self.points = self, pd.DataFrame(columns=summary.COLUMNS)
@@ -114,15 +127,28 @@ class Analysis:
         return "accuracy" if self.manifest.data.labelled else "agreement"
 
     @cached_property
-    def classes(self) -> pd.Series:
-        """The name of each image's class."""
-        return image_classes(self.records.clean, self.store, self.manifest)
+    def calibrations(self) -> list[tuple[Curve | Grid, str, Calibration]]:
+        """Each model's calibration on the clean images, and under the conditions met in use."""
+        found: list[tuple[Curve | Grid, str, Calibration | None]] = []
+        clean = self.records.clean
+        for model, scores in self.clean.models.items() if self.has_clean else ():
+            confidence = clean[clean.model == model].set_index("image").confidence
+            answers = scores.right.assign(confidence=confidence).to_numpy(float)
+            found.append((self.clean, model, calibration(*answers.T)))
+        for grid in (grid for grid in self.grids if grid.type.lists_failures):
+            for model in (m for m in grid.models if not self.trust.causes(grid.description, [m])):
+                conditions = [cell.condition for cell in grid.groups(model)[grid.overall]]
+                parts = self.records.by_file(grid.description, model)
+                found.append(
+                    (grid, model, pooled_calibration(parts, grid.images(model), conditions))
+                )
+        labelled = self.manifest.data.labelled
+        return [(result, model, its) for result, model, its in found if its and labelled]
 
     @property
     def counts(self) -> set[int]:
         """The numbers of images behind the figures that the scorecard sets side by side."""
-        # A universal perturbation is scored on other images than the first, whatever their number.
-        grids = [grid for grid in self.grids if not unscored(grid.description)]
+        grids = [grid for grid in self.grids if not grid.is_apart]
         results: list[Curve | Grid] = [self.clean, *self.attacks, *grids]
         return {count for result in results for count in result.counts.values()}
 
@@ -132,7 +158,7 @@ class Analysis:
         shared = min(self.counts)
 
         def count(result: Curve | Grid, _model: str) -> int:
-            is_apart = isinstance(result, Grid) and unscored(result.description)
+            is_apart = isinstance(result, Grid) and result.is_apart
             return min(result.counts.values()) if is_apart else shared
 
         return self._on_first(count)
@@ -158,7 +184,7 @@ class Analysis:
 
     def _copy(self) -> "Analysis":
         view = copy(self)
-        for cached in ("paired_tests", "by_group", "headline"):
+        for cached in ("paired_tests", "by_group", "headline", "calibrations"):
             vars(view).pop(cached, None)
         return view
 
@@ -235,18 +261,24 @@ class Analysis:
             if curve.description.kind == "classwise":
                 yield from class_rows(curve, self.classes)
         for grid in self.grids:
-            yield from grid_rows(grid, self.clean if self.has_clean else None)
+            is_paired = self.has_clean and not grid.is_shifted
+            yield from grid_rows(grid, self.clean if is_paired else None)
+            if grid.is_shifted:
+                yield from fall_rows(grid, self.clean, records.clean)
             if grid.description.target:
                 yield from hit_rows(grid, records)
             if grid.description.kind == "corruptions":
                 yield from mce_rows(grid, self.manifest)
         for spectra in self.spectra:
             yield from spectra.rows()
+        yield from agreement_rows(self.exports, self.clean)
+        for result, model, found in self.calibrations:
+            of = result.description
+            yield from (summary.row(of, model, its, None, of.condition) for its in found.values())
 
     def _notes(self) -> Iterator[Note]:
         texts = [
             *notes.data_notes(self.manifest, len(self.images)),
-            *self.duplicates.notes(),
             *notes.unequal_images(self.counts),
             *notes.unequal_draws(self.manifest, self.attacks),
             *unchecked(self.attacks),
@@ -265,6 +297,8 @@ class Analysis:
             if worst.description.norm not in self.manifest.auto_eps and not self.withheld(worst):
                 texts += convergence.uninformative_radii(worst, self.clean)
         yield from (Note(text=text) for text in texts)
+        yield from notes.unreadable(self.manifest)
+        yield from self.duplicates.notes()
         yield from notes.class_notes(self.summary)
         yield from self.manifest.data.notes
         yield from self.groups.notes()

@@ -1,5 +1,6 @@
 """Accuracy by class, and how two models' classes compare."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import permutations
 
@@ -23,9 +24,26 @@ def class_names(store: RunStore, model: str, outputs: int) -> list[str]:
 def image_classes(clean: pd.DataFrame, store: RunStore, manifest: Manifest) -> pd.Series:
     """Name each image's class, using the labels of the model that has seen the most images."""
     model = clean.groupby("model", sort=False).size().idxmax()
-    names = pd.Series(class_names(store, model, manifest.models[model].outputs))
-    names = names.mask(names.duplicated(keep=False), names + " (" + names.index.astype(str) + ")")
+    names = pd.Series(_distinct_names(store, model, manifest.models[model].outputs))
     return clean[clean.model == model].set_index("image").label.map(names)
+
+
+def output_names(
+    clean: pd.DataFrame, store: RunStore, manifest: Manifest, classes: pd.Series
+) -> dict[str, list[str]]:
+    """Each model's name for each output. A class of the data has one name for all the models."""
+    names = {name: _distinct_names(store, name, m.outputs) for name, m in manifest.models.items()}
+    if manifest.data.labelled:
+        for first in clean.dropna(subset="label").drop_duplicates(["model", "label"]).itertuples():
+            if first.image in classes:
+                names[first.model][int(first.label)] = classes[first.image]
+    return names
+
+
+def _distinct_names(store: RunStore, model: str, outputs: int) -> list[str]:
+    names = class_names(store, model, outputs)
+    counts = Counter(names)
+    return [f"{name} ({n})" if counts[name] > 1 else name for n, name in enumerate(names)]
 
 
 def class_rows(curve: Curve, classes: pd.Series) -> Iterator[Row]:

@@ -84,7 +84,7 @@ def tested_cells(grid: Grid, a: str, b: str) -> Iterator[tuple[Cell, str, list[C
     """Yield what each test of a pair is about, and the cells that it averages."""
     if grid.type.tests_each_cell:
         yield from ((cell, "accuracy", [cell]) for cell in grid.shared_cells(a, b))
-    yield from ((mean, "mean_accuracy", cells) for mean, cells in grid.groups(a, b).items())
+    yield from ((mean, "mean_accuracy", cells) for mean, cells in grid.means(a, b).items())
 
 
 def _curve_tests(
@@ -105,7 +105,8 @@ def _paired(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> Differenc
         return None
     totals, means = whole_numbers(sums, ours.shape[1]), sums / ours.shape[1]
     (low, high), p = paired_interval(means), sign_flip_p(totals)
-    return Difference(len(means), means.mean(), low, high, p, totals.sum())
+    is_same = np.array_equal(ours[:shared], theirs[:shared], equal_nan=True)
+    return Difference(len(means), means.mean(), low, high, p, totals.sum(), is_same=is_same)
 
 
 def whole_numbers(sums: NDArray[np.float64], terms: int = 1) -> NDArray[np.int64]:

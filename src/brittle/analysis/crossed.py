@@ -78,7 +78,8 @@ def _test(gaps: NDArray[np.float64], tables: list[NDArray[np.float64]], scale: f
     spread = float(stats.t.isf(ALPHA / 2, freedom) * np.sqrt(variance))
     p = max(least_p, float(2 * stats.t.sf(abs(mean) / np.sqrt(variance), freedom)))
     seed_share = max(0.0, sum(of_seeds) - interaction) / variance
-    return Difference(count, mean, mean - spread, mean + spread, p, mean, seeds, seed_share)
+    low, high = max(-scale, mean - spread), min(scale, mean + spread)
+    return Difference(count, mean, low, high, p, mean, seeds, seed_share)
 
 
 def _interaction(table: NDArray[np.float64]) -> float:

@@ -76,12 +76,13 @@ def attacks_at(attacks: Sequence[Curve], model: str, norm: str, radius: float) -
 
 
 def rows_of(table: pd.DataFrame, description: Description) -> pd.DataFrame:
-    return table[(table.study == description.study) & (table.norm == description.norm)]
+    rows = table[(table.study == description.study) & (table.norm == description.norm)]
+    return overall(rows, description) if description.condition else rows
 
 
-def overall(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of a summary, or of its tests, that are under no single condition."""
-    return table[table.condition == ""]
+def overall(table: pd.DataFrame, description: Description) -> pd.DataFrame:
+    """The rows of a measurement's summary, or of its tests, that are about the whole of it."""
+    return table[table.condition == description.condition]
 
 
 def scored(rows: pd.DataFrame) -> pd.DataFrame:

@@ -1,10 +1,13 @@
 """Copies of one image are one piece of evidence, so only the first of them is scored."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
 
 from brittle.core.errors import some_of
-from brittle.store.manifest import Manifest
+from brittle.store.manifest import MeasurementEntry, Note
 from brittle.store.run import ImageEntry
 
 
@@ -13,24 +16,27 @@ class Duplicates:
         self.entries, self.first = entries, {entry.digest: entry for entry in reversed(entries)}
         self.is_first = [self.first[entry.digest] is entry for entry in entries]
         self.distinct = [e.image for e, first in zip(entries, self.is_first, strict=True) if first]
+        self.order = pd.Index([entry.image for entry in entries])
+        self._is_scored = np.array([*self.is_first, False])  # the last for an unknown image
 
-    def recounted(self, manifest: Manifest) -> Manifest:
-        """A copy in which each count of the run's first images counts the distinct ones."""
-        if all(self.is_first):
-            return manifest
-        among, manifest = [0, *accumulate(self.is_first)], manifest.model_copy(deep=True)
-        for entry in manifest.measurements.values():
-            entry.images = {model: among[: n + 1][-1] for model, n in entry.images.items()}
-            entry.fitted_on = among[: entry.fitted_on + 1][-1]
-        return manifest
+    def are_scored(self, images: pd.Series) -> NDArray[np.bool_]:
+        return np.asarray(self._is_scored[self.order.get_indexer(images)])
 
-    def notes(self) -> Iterator[str]:
+    def recounted(self, entry: MeasurementEntry) -> MeasurementEntry:
+        """A copy in which each count of the first images counts the distinct ones."""
+        images = {model: sum(self.is_first[:count]) for model, count in entry.images.items()}
+        fitted_on = sum(self.is_first[: entry.fitted_on])
+        return entry.model_copy(update={"images": images, "fitted_on": fitted_on})
+
+    def notes(self) -> Iterator[Note]:
         copies = [(e, self.first[e.digest]) for e in self.entries if self.first[e.digest] is not e]
         if copies:
             named = some_of([f"{copy.image} of {first.image}" for copy, first in copies], 3)
-            yield (
-                f"{len(copies)} of the {len(self.entries)} images are duplicates ({named}). They "
-                f"add no evidence, so every figure is over the {len(self.distinct)} distinct ones."
+            text = (
+                f"{len(copies)} of the {len(self.entries)} images are duplicates, so every figure "
+                f"is over the {len(self.distinct)} distinct ones."
             )
+            yield Note(text=text, files=f"They are {named}.")
         if clashes := [copy.image for copy, first in copies if copy.label != first.label]:
-            yield f"These duplicates have another label than their original: {some_of(clashes)}."
+            text = f"Duplicates that have another label than their original: {len(clashes)}."
+            yield Note(text=text, files=f"They are {some_of(clashes)}.")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from brittle.analysis.curves import Curve, Scores, complete, finished, scored
 from brittle.analysis.records import Records
 from brittle.analysis.summary import Row, accuracy_values, row, share
-from brittle.core.records import NOISE, SAVED
+from brittle.core.records import NOISE, SAVED, SHIFTS
 from brittle.distortions.alexnet import STANDARD
 from brittle.store.manifest import MeasurementEntry
 
@@ -25,6 +25,7 @@ class GridType(NamedTuple):
     has_sources: bool = False  # its examples are made on one model and shown to the others
     in_worst_case: bool = False
     tests_each_cell: bool = True
+    lists_failures: bool = False  # its conditions are met in use, so it has a calibration too
 
 
 OTHER_SOURCES = (
@@ -32,10 +33,12 @@ OTHER_SOURCES = (
     "pair is tested only on the sources that are neither of the two."
 )
 GRID_TYPES = {
-    "conditions": GridType(),
+    "conditions": GridType(lists_failures=True),
     "transfer": GridType("transferred examples", OTHER_SOURCES, True, in_worst_case=True),
     "universal": GridType("other models' universal perturbations", OTHER_SOURCES, True),
-    "corruptions": GridType("corruptions", "Mean accuracy over the corruptions and severities."),
+    "corruptions": GridType(
+        "corruptions", "Mean accuracy over the corruptions and severities.", lists_failures=True
+    ),
     "frequency": GridType(
         "frequency filters", "Mean accuracy over all the filters and bandwidths."
     ),
@@ -73,6 +76,25 @@ class Grid:
         return GRID_TYPES[self.description.kind]
 
     @property
+    def is_shifted(self) -> bool:
+        """Whether it has images of its own, and not the run's."""
+        return self.description.study == SHIFTS
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it is scored on other images than the run's first, as after fitting on those."""
+        return self.is_shifted or bool(unscored(self.description))
+
+    @property
+    def overall(self) -> Cell:
+        """Where its headline figure stands: over all its cells, or in the only one."""
+        return Cell(condition=self.description.condition)
+
+    @property
+    def metric(self) -> str:
+        return "accuracy" if self.description.condition else "mean_accuracy"
+
+    @property
     def cells(self) -> list[Cell]:
         return list({cell: None for results in self.models.values() for cell in results})
 
@@ -98,6 +120,8 @@ class Grid:
         There is a mean for each corruption or filter, and an overall one. That leaves out random
         noise and the examples made on any of these models, which are white-box attacks.
         """
+        if self.description.condition:
+            return {self.overall: [self.overall]}
         groups: dict[Cell, list[Cell]] = {}
         for cell in self.shared_cells(*models):
             if "/" in cell.condition:
@@ -107,6 +131,10 @@ class Grid:
         if set(STANDARD) <= set(map(family, groups.get(OVERALL, ()))):  # as ImageNet-C averages
             groups[OVERALL] = [cell for cell in groups[OVERALL] if family(cell) in STANDARD]
         return groups
+
+    def means(self, *models: str) -> dict[Cell, list[Cell]]:
+        """The groups that are figures of their own, which a single condition isn't."""
+        return {} if self.description.condition else self.groups(*models)
 
     def shared_cells(self, *models: str) -> list[Cell]:
         return [c for c in self.models[models[0]] if all(c in self.models[m] for m in models)]
@@ -126,8 +154,8 @@ def family(cell: Cell) -> str:
     return cell.condition.partition("/")[0]
 
 
-def gridded(entry: MeasurementEntry, records: Records, order: pd.Index) -> Grid:
-    order = order[unscored(entry) :]
+def gridded(entry: MeasurementEntry, records: Records) -> Grid:
+    order = pd.Index(records.images(entry).distinct[unscored(entry) :], name="image")
     found = {m: _cells(entry, records.by_file(entry, m), order) for m in records.models}
     return Grid(entry, {model: cells for model, cells in found.items() if cells})
 
@@ -164,13 +192,13 @@ def grid_rows(grid: Grid, clean: Curve | None) -> Iterator[Row]:
     for model, results in grid.models.items():
         was_right = clean.was_right(model, grid.images(model)) if clean else None
         values = [(c, v) for c, right in results.items() for v in accuracy_values(right, was_right)]
-        for group, cells in grid.groups(model).items():
+        for group, cells in grid.means(model).items():
             mean = grid.mean(model, cells)
             values.append((group, share("mean_accuracy", mean)))
             values.append((group, share("mean_error", 1 - mean)))
         if clean:
             before = clean.models[model].right[0.0].reindex(grid.images(model))
-            values.append((OVERALL, share("clean_error", 1 - before)))
+            values.append((grid.overall, share("clean_error", 1 - before)))
         yield from (row(grid.description, model, value, **cell._asdict()) for cell, value in values)
 
 

@@ -21,6 +21,7 @@ from brittle.analysis.curves import WORST_CASE, Curve
 from brittle.analysis.grids import OVERALL, Cell, Grid
 from brittle.analysis.groups import Groups
 from brittle.analysis.statistics import holm
+from brittle.core.records import SHIFTS, TRANSFORMS
 
 
 def compare_groups(
@@ -34,7 +35,8 @@ def compare_groups(
 
 def _corrected(table: pd.DataFrame) -> pd.DataFrame:
     """Holm's correction over all the headline tests, and for the others over their study too."""
-    overall = (table.condition == "") & (table.source == "") & table.eps.isna()
+    is_whole = (table.condition == "") | table.study.isin([TRANSFORMS, SHIFTS])
+    overall = is_whole & (table.source == "") & table.eps.isna()
     headline = overall & ((table.metric != "mean_distance") | (table.study == WORST_CASE))
     table = table.assign(p_adjusted=1.0, tests=0)
     details = table[~headline].groupby(["study", "norm"]).groups.values()

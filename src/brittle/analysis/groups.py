@@ -18,7 +18,9 @@ from brittle.store.merging import probes_differ
 
 KEYS = ["study", "model", "source", "condition", "norm", "eps", "metric"]
 OF_PAIRS = ("cosine_similarity", "classes_won")
-SHARES = "accuracy|error|fooled|share|survival|hit_rate"  # the metrics that end at 1
+SHARES = (
+    "accuracy|error|fooled|share|survival|hit_rate|agreement|ece|fall"  # the metrics that end at 1
+)
 
 
 class Groups:
@@ -134,9 +136,10 @@ class Groups:
         student = stats.t.isf(ALPHA / 2, table.members - 1) / np.sqrt(table.members)
         spread = (student * table.deviation).fillna(0)
         top = np.where(table.metric.str.contains(SHARES), 1, np.inf)
+        least = np.where(table.metric == "fall", -1, 0)
         return table.assign(
             value=table.value.where(table.known),
-            low=(table.value - np.hypot(table.below, spread)).clip(0).where(table.known).fillna(0),
+            low=np.fmax((table.value - np.hypot(table.below, spread)).where(table.known), least),
             high=np.fmin((table.value + np.hypot(table.above, spread)).where(table.known), top),
         ).drop(columns=["below", "above", "known"])
 

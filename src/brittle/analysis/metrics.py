@@ -13,21 +13,22 @@ def headline_metrics(analysis: Analysis) -> dict[str, float]:
     """Name each figure MODEL/STUDY/NORM/RADIUS/METRIC, without the parts that it doesn't have."""
     metrics, analysis = {}, analysis.headline
     for result, metric in _headlines(analysis):
-        study, norm = result.description.study, result.description.norm
+        description, norm = result.description, result.description.norm
         name = metric.replace("accuracy", analysis.accuracy)
-        for row in overall(analysis.values(result, metric)).itertuples():
+        for row in overall(analysis.values(result, metric), description).itertuples():
             # A slash in the radius would be one more level of a logger's tree.
             radius = "" if math.isnan(row.eps) else format_radius(row.eps, norm).replace("/", "_")
             if math.isfinite(row.value):
-                key = "/".join(filter(None, [row.model, study, norm, radius, name]))
-                metrics[key] = float(row.value)
+                parts = [row.model, description.study, description.condition, norm, radius, name]
+                metrics["/".join(filter(None, parts))] = float(row.value)
     return metrics
 
 
 def _headlines(analysis: Analysis) -> Iterator[tuple[Curve | Grid, str]]:
     if analysis.manifest.data.labelled:
-        yield analysis.clean, "accuracy"
+        yield from ((analysis.clean, metric) for metric in ("accuracy", "ece"))
+    yield analysis.clean, "agreement"
     for worst in analysis.worst_cases:
         yield from ((worst, metric) for metric in ("accuracy", "hit_rate", "median_distance"))
     yield from ((union, "accuracy") for union in analysis.unions)
-    yield from ((grid, "mean_accuracy") for grid in analysis.grids)
+    yield from ((grid, metric) for grid in analysis.grids for metric in (grid.metric, "fall"))

@@ -5,8 +5,6 @@ from typing import NamedTuple
 import pandas as pd
 
 from brittle.analysis.analyse import Analysis
-from brittle.analysis.classes import class_names
-from brittle.analysis.grids import OVERALL
 from brittle.analysis.scorecard import best_first
 from brittle.core.radii import format_radius
 
@@ -33,7 +31,7 @@ def confusions(analysis: Analysis, attacked: bool) -> pd.DataFrame:
         ]
         tried, wrong = (pd.concat([clean[:0], *(its[n] for its in each)]) for n in (0, 1))
 
-    names, view = _output_names(analysis, clean), analysis.by_group
+    names, view = analysis.output_names, analysis.by_group
     owner = {member: name for name, members in view.members.items() for member in members}
 
     def named(rows: pd.DataFrame, **columns: str) -> pd.DataFrame:
@@ -68,18 +66,6 @@ def _attacked(
     return right[met], closest[list(right)]
 
 
-def _output_names(analysis: Analysis, clean: pd.DataFrame) -> dict[str, list[str]]:
-    """Each model's name for each output. A class of the data has one name for all the models."""
-    models, store = analysis.manifest.models, analysis.store
-    names = {model: class_names(store, model, entry.outputs) for model, entry in models.items()}
-    if analysis.manifest.data.labelled:
-        classes = analysis.classes
-        for row in clean.drop_duplicates(["model", "label"]).itertuples():
-            if row.image in classes:
-                names[row.model][int(row.label)] = classes[row.image]
-    return names
-
-
 def differing_images(analysis: Analysis) -> list[Differing]:
     """The images on which the scorecard's first two rows differ most, in both directions."""
     view, pair = analysis.by_group, best_first(analysis.headline.by_group)[:2]
@@ -107,8 +93,8 @@ def _outcomes(view: Analysis, *pair: str) -> list[pd.DataFrame]:
             parts = ((view.clean.models[name].right, worst.models[name].right) for name in pair)
             tables = (pd.concat([clean, right[radii]], axis=1) for clean, right in parts)
             return [table.set_axis(titles, axis=1) for table in tables]
-    for grid in view.grids[:1]:
-        if set(pair) <= grid.models.keys() and (cells := grid.groups(*pair).get(OVERALL)):
+    for grid in [grid for grid in view.grids if not grid.is_shifted][:1]:
+        if set(pair) <= grid.models.keys() and (cells := grid.groups(*pair).get(grid.overall)):
             return [grid.table(name, cells) for name in pair]
     if set(pair) <= view.clean.models.keys() and view.has_clean:
         return [view.clean.models[name].right.set_axis(["when clean"], axis=1) for name in pair]

@@ -44,11 +44,12 @@ def data_notes(manifest: Manifest, count: int) -> Iterator[str]:
             "The images have no labels, so each model's clean prediction stands in. Accuracy here "
             "is the share of images on which a model keeps its own answer."
         )
-    if data.skipped:
-        yield (
-            f"Left out for every model as unreadable, {len(data.skipped)} in all: "
-            f"{some_of(list(data.skipped))}."
-        )
+
+
+def unreadable(manifest: Manifest) -> Iterator[Note]:
+    if skipped := list(manifest.data.skipped):
+        text = f"Images that can't be read were left out for every model: {len(skipped)} in all."
+        yield Note(text=text, files=f"They are {some_of(skipped)}.")
 
 
 def class_notes(summary: pd.DataFrame) -> Iterator[Note]:

@@ -1,5 +1,6 @@
 """The answer in plain words: which model breaks first, and how sure that is."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.comparisons import difference_in
 from brittle.analysis.curves import Curve, overall
-from brittle.analysis.grids import OVERALL, Grid
+from brittle.analysis.grids import Grid
 from brittle.analysis.power import shortfall
 from brittle.core.errors import some_of
 from brittle.core.radii import NORMS, format_distance, format_radius
@@ -68,15 +69,21 @@ def _of_groups_and_models(analysis: Analysis) -> list[Ranking]:
 
 def _rankings(analysis: Analysis) -> list[Ranking]:
     """Rank in each norm and each grid study, or by clean accuracy if there are none."""
+    found = contests(analysis)
+    return [c.ranking() for c in found if c.result is not analysis.clean or len(found) == 1]
+
+
+def contests(analysis: Analysis) -> list["Contest"]:
+    """One for each ranking. Clean accuracy is second, unless there is nothing else."""
     found = [
         Contest(analysis, result, metric)
         for result in analysis.worst_cases + analysis.unions + analysis.grids
         for metric in _metrics(analysis, result)
-        if len(overall(analysis.values(result, metric.name)))
+        if len(overall(analysis.values(result, metric.name), result.description))
     ]
-    if not found and analysis.has_clean and analysis.clean.models:
-        found = [_on_clean(analysis)]
-    return [contest.ranking() for contest in found]
+    if analysis.has_clean and analysis.clean.models:
+        found.insert(1, _on_clean(analysis))
+    return found
 
 
 def _on_clean(analysis: Analysis) -> "Contest":
@@ -91,8 +98,13 @@ def _metrics(analysis: Analysis, result: Curve | Grid) -> Iterator[RankingMetric
     if isinstance(result, Grid):
         under = f"under {result.type.under or result.description.title}"
         basis = result.type.basis.replace("accuracy", score)
+        if name := result.description.condition:
+            under = (
+                f"on the test set {name}" if result.is_shifted else f"under the transform {name}"
+            )
+            basis = f"{score.capitalize()} {under}."
         basis = basis.replace("model", "group") if analysis.of_groups else basis
-        yield RankingMetric("mean_accuracy", basis, f"{least} {under}", f"{most} {under}", under)
+        yield RankingMetric(result.metric, basis, f"{least} {under}", f"{most} {under}", under)
         return
     if result.description.study == UNION:
         under = "under all the threats together"
@@ -124,17 +136,39 @@ class Contest:
     def __init__(self, analysis: Analysis, result: Curve | Grid, metric: RankingMetric) -> None:
         self.analysis, self.result, self.metric = analysis, result, metric
         self.withheld = analysis.withheld(result)
-        values = overall(analysis.values(result, metric.name))
+        values = overall(analysis.values(result, metric.name), result.description)
         values = values[~values.model.isin(self.withheld)]
         self.values = values.sort_values("value", kind="stable", na_position="first")
         self.names: list[str] = list(self.values.model)  # weakest first
         self.noun = analysis.noun
-        rows = overall(analysis.tests(result, metric.name)).itertuples()
+        rows = overall(analysis.tests(result, metric.name), result.description).itertuples()
         self.tests = {frozenset((test.model_a, test.model_b)): test for test in rows}
 
     def beats(self, winner: str, loser: str) -> bool:
         test = self.tests.get(frozenset((winner, loser)))
         return test is not None and bool(test.better == winner)
+
+    def test(self, a: str, b: str) -> Any:
+        return self.tests[frozenset((a, b))]
+
+    def gap(self, a: str, b: str) -> str:
+        """The size of the gap between these two, with its interval."""
+        test, show = self.test(a, b), self.metric.show_gap
+        low, high = sorted(math.copysign(1, test.difference) * end for end in (test.low, test.high))
+        return f"{show(abs(test.difference))}{self.metric.gap_unit} ({show(low)} to {show(high)})"
+
+    @property
+    def where(self) -> str:
+        """What it measures, as the end of a sentence."""
+        description = self.result.description
+        if description.study == UNION:
+            return "under all the threats together"
+        if not (description.norm and isinstance(self.result, Curve)):
+            return self.metric.under or "on clean images"
+        norm = NORMS[description.norm].title
+        if not self.metric.under:
+            return f"in the least {norm} change that fools it"
+        return f"under {norm} attacks" if len(self.analysis.norms) > 1 else self.metric.under
 
     def ranking(self) -> Ranking:
         if len(self.names) > 1:
@@ -149,7 +183,7 @@ class Contest:
         standings = [(row.model, self._figure(row)) for row in self.values.itertuples()]
         few = len(self.names) <= ALL_PAIRS
         listed = combinations(self.names, 2) if few else pairwise(self.names)
-        advice, pairs = [*self._lead(), *self._trade()], [self._pair(*pair) for pair in listed]
+        advice, pairs = [*self._lead(), *self._trade()], [self.pair(*pair) for pair in listed]
         key, basis = self.result.description.key, self.metric.basis
         return Ranking(key, headline, withheld, advice, basis, standings, pairs)
 
@@ -170,14 +204,14 @@ class Contest:
         if len(self.names) < 2 or not self.tests:
             return
         first, second, *others = reversed(self.names)
-        yield self._pair(second, first, briefly=True)
+        yield self.pair(second, first, briefly=True)
         behind = [name for name in others if self.beats(first, name)]
         if behind and not self.beats(first, second):
-            yield self._pair(behind[0], first, briefly=True)
+            yield self.pair(behind[0], first, briefly=True)
             if behind[1:]:
                 yield f"It is also ahead of {some_of(behind[1:], 3)}."
         if len(others) == 1 and self.beats(first, second) and not self.beats(second, others[0]):
-            yield self._pair(others[0], second, briefly=True)
+            yield self.pair(others[0], second, briefly=True)
 
     def _trade(self) -> Iterator[str]:
         """Name the best model that pays for a lead here with its clean accuracy."""
@@ -197,7 +231,7 @@ class Contest:
                 return
 
     def _share_a_source(self, a: str, b: str) -> bool:
-        return isinstance(self.result, Curve) or OVERALL in self.result.groups(a, b)
+        return isinstance(self.result, Curve) or self.result.overall in self.result.groups(a, b)
 
     def _figure(self, row: Any) -> str:
         if not row.n:
@@ -241,7 +275,16 @@ class Contest:
             return ", since they share no image to score"
         return " from the built-in sample" if self.analysis.manifest.data.kind == "sample" else ""
 
-    def _pair(self, a: str, b: str, briefly: bool = False) -> str:
+    def doubt(self, a: str, b: str) -> str:
+        """Say why neither of these two is called the better."""
+        if self._untested(a, b) or (test := self.test(a, b)).is_same or test.warning:
+            return self.pair(a, b)
+        return (
+            f"The gap of {self.gap(a, b)} between {a} and {b} {self.where} could be chance. It "
+            f"would take {shortfall(difference_in(test), test.tests)} to tell."
+        )
+
+    def pair(self, a: str, b: str, briefly: bool = False) -> str:
         if reason := self._untested(a, b):
             return f"{a} against {b}: cannot tell{reason}."
         test, metric = self.tests[frozenset((a, b))], self.metric
@@ -257,6 +300,11 @@ class Contest:
         gap = f"{metric.show_gap(abs(test.difference))}{metric.gap_unit} ({detail})"
         if decided:
             return f"{ahead} is ahead of {behind} by {gap}."
+        if test.is_same:
+            return (
+                f"{ahead} and {behind} agree on all {test.n} images: each is right wherever the "
+                f"other is. Any gap between them is under {high}{metric.gap_unit}."
+            )
         start = f"{ahead} against {behind}: cannot tell"
         if self.analysis.of_groups and test.warning in self.analysis.groups.alone.values():
             return f"{start}, since {test.warning}."

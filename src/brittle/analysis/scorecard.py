@@ -7,20 +7,19 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import Curve, overall
 from brittle.analysis.grids import Grid
 from brittle.analysis.groups import deviation_in
-from brittle.analysis.statistics import ALPHA, median_interval, wilson
+from brittle.analysis.slices import clean_slices, weakest
+from brittle.analysis.statistics import wilson
 from brittle.analysis.withholding import WITHHELD
 from brittle.core.radii import NORMS, format_radius
 from brittle.core.records import UNION
 
 BEST = "best"
 FEWER_ATTACKS = "distrusted"
-SMALLEST_CLASS = 5  # images
 
 
 class Entry(NamedTuple):
@@ -29,7 +28,7 @@ class Entry(NamedTuple):
     high: float = np.nan
     mark: str = ""
     deviation: float = np.nan  # over a group's members
-    of_class: str = ""
+    where: str = ""  # the slice or the class, if it is the weakest one
     cause: str = ""  # if it is withheld
 
 
@@ -64,12 +63,12 @@ class Scorecard:
         }
         for column in self.columns:
             found = [column.entries.get(name, Entry(np.nan)) for name in self.members]
-            values, lows, highs, marks, _, classes, _ = zip(*found, strict=True)
+            values, lows, highs, marks, _, places, _ = zip(*found, strict=True)
             table[column.key] = values
             if column.unit != "count":
                 table |= {f"{column.key}_low": lows, f"{column.key}_high": highs}
-            if column.key == "weakest_class":
-                table["weakest_class_name"] = classes
+            if column.key.startswith("weakest_"):
+                table[f"{column.key}_name"] = places
             elif column.unit in ("share", "distance"):
                 table[f"{column.key}_mark"] = marks
         if withheld := self.withheld:
@@ -81,7 +80,11 @@ def scorecard(analysis: Analysis) -> Scorecard:
     view = analysis.headline.by_group
     columns = list(_measured(view))
     if view.has_clean and view.manifest.data.labelled:
-        columns.append(Column("weakest_class", "Weakest class", "share", _weakest_classes(view)))
+        columns += _weakest(view)
+        if errors := entries(view, view.clean, "ece"):
+            columns.append(Column("ece", "Calibration error", "share", errors))
+    if agreements := entries(view, view.clean, "agreement"):
+        columns.append(Column("agreement", "Agrees with its original", "share", agreements))
     sizes = {
         name: Entry(fmean(view.manifest.models[member].parameters for member in members))
         for name, members in view.members.items()
@@ -97,8 +100,9 @@ def best_first(view: Analysis) -> list[str]:
     """Order the rows by the verdict's own metric. Fewer attacks, and then no figure, come last."""
     results: list[Curve | Grid] = [*view.worst_cases, *view.grids, view.clean]
     result = results[0]
-    rows = view.values(result, "accuracy" if result is view.clean else "mean_accuracy")
-    value = overall(rows).set_index("model").value.dropna()
+    metric = "accuracy" if result is view.clean else "mean_accuracy"
+    rows = view.values(result, result.metric if isinstance(result, Grid) else metric)
+    value = overall(rows, result.description).set_index("model").value.dropna()
     fewer = _met_less(result)
     return sorted(
         view.members, key=lambda name: (name not in value, name in fewer, -value.get(name, 0))
@@ -136,7 +140,9 @@ def _measured(view: Analysis) -> Iterator[Column]:
         twice = sum(other.description.study == grid.description.study for other in view.grids) > 1
         key = grid.description.key if twice else grid.description.study
         title = grid.description.heading if twice else grid.description.title
-        yield Column(key, title, "share", entries(view, grid, "mean_accuracy"))
+        if name := grid.description.condition:
+            key = f"{grid.description.study.removesuffix('s')}_{name}"
+        yield Column(key, title, "share", entries(view, grid, grid.metric))
 
 
 def entries(
@@ -145,7 +151,7 @@ def entries(
     """Each row's value of a metric, marked if it is the best, withheld, or of fewer attacks."""
 
     def here(table: pd.DataFrame) -> pd.DataFrame:
-        return overall(table if radius is None else table[table.eps == radius])
+        return overall(table if radius is None else table[table.eps == radius], result.description)
 
     rows, wins = here(view.values(result, metric)), here(view.tests(result, metric))
     values, fewer = rows.dropna(subset="value"), _met_less(result)
@@ -179,26 +185,29 @@ def _own_clean(view: Analysis) -> dict[str, Entry]:
     return found
 
 
-def _weakest_classes(view: Analysis) -> dict[str, Entry]:
-    """Each row's least accurate class. The interval is widened for its being the pick of many."""
-    classes, found = view.classes, {}
-    for name, scores in view.clean.models.items():
-        by_class = scores.right[0.0].dropna().groupby(classes).agg(["mean", "size"])
-        if len(by_class := by_class[by_class["size"] >= SMALLEST_CLASS]) > 1:
-            weakest, z = by_class["mean"].idxmin(), stats.norm.isf(ALPHA / 2 / len(by_class))
-            share, count = by_class.loc[weakest]
-            found[name] = Entry(share, *wilson(share * count, count, z), of_class=weakest)
-    return found
+def _weakest(view: Analysis) -> Iterator[Column]:
+    """Each row's least accurate slice, and likewise its least accurate class."""
+    slices, classes = clean_slices(view), view.slicing.of_classes
+    for kind in ("slice", "class"):
+        found, here = {}, [each for each in slices if (each.by == classes) == (kind == "class")]
+        for name in view.members:
+            if picked := weakest([each for each in here if each.model == name]):
+                least, low, high = picked
+                where = least.name if kind == "class" else f"{least.by}={least.name}"
+                found[name] = Entry(least.right / least.images, low, high, where=where)
+        if found or kind == "class":
+            yield Column(f"weakest_{kind}", f"Weakest {kind}", "share", found)
 
 
 def _inference_times(view: Analysis) -> dict[str, Entry]:
-    """The median time for one image, of the models that were timed on the same hardware."""
+    """The least time for one image, of the models that were timed on the same hardware.
+
+    Other work on the machine lasts through all the passes, so their spread gives no interval.
+    """
     models, found = view.manifest.models, {}
     hardware = next((m.timed_on for m in reversed(models.values()) if m.timed_on), "")
     for name, members in view.members.items():
         timed = [models[member] for member in members if models[member].timed_on == hardware]
-        # The first pass pays for the set-up.
-        if len(times := 1000 * np.array([t for model in timed for t in model.latencies[1:]])):
-            low, high = np.clip(median_interval(times), times.min(), times.max())
-            found[name] = Entry(float(np.median(times)), low, high)
+        if times := [time for model in timed for time in model.latencies]:
+            found[name] = Entry(1000 * min(times))
     return found

@@ -24,12 +24,13 @@ class Difference(NamedTuple):
     direction: float  # positive if the test's evidence is for the first side
     seeds: int = 0  # the members of the smallest group, if the test is about groups
     seed_share: float = 0.0  # of the variance: the part that more images would not shrink
+    is_same: bool = False  # the two have the same result on every image
 
 
-def wilson(successes: float, count: int, z: float = Z) -> tuple[float, float]:
+def wilson(successes: float, count: float, z: float = Z) -> tuple[float, float]:
     """Wilson's interval for a proportion. It is conservative for a sum of values from 0 to 1."""
     centre = (successes + z**2 / 2) / (count + z**2)
-    spread = z * (successes * (count - successes) / count + z**2 / 4) ** 0.5 / (count + z**2)
+    spread = z * (successes * max(0, count - successes) / count + z**2 / 4) ** 0.5 / (count + z**2)
     low = 0.0 if successes == 0 else centre - spread
     return low, 1.0 if successes == count else centre + spread
 

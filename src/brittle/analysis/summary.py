@@ -1,5 +1,6 @@
 """summary.csv: every value with its interval."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -48,12 +49,16 @@ def share(metric: str, outcomes: pd.Series) -> Value:
 
     Those may not be typical, so the interval allows for each having gone either way.
     """
-    known, total = outcomes.count(), outcomes.sum()
+    return share_of(metric, outcomes.sum(), outcomes.count(), len(outcomes))
+
+
+def share_of(metric: str, total: float, known: float, images: float) -> Value:
+    """The same from the sum of the values that are known, their number, and that of all."""
     if not known:
         return Value(metric, np.nan, 0.0, 1.0, 0)
-    low, _ = wilson(total, len(outcomes))
-    _, high = wilson(total + (len(outcomes) - known), len(outcomes))
-    return Value(metric, total / known, low, high, known)
+    low, _ = wilson(total, images)
+    _, high = wilson(total + (images - known), images)
+    return Value(metric, total / known, low, high, math.ceil(round(known, 6)))
 
 
 def count(metric: str, flags: pd.Series) -> Value:

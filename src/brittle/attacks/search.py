@@ -40,6 +40,7 @@ class Result:
     status: Status = Status.OK
     prediction: int | None = None  # None if nothing was judged, so that the clean one stands
     fooled: bool = False
+    confidence: float | None = None  # the probability of the prediction, if the model gives scores
     distance: float | None = None
     pixels: Tensor | None = None  # those that were judged, if the threat allows them
     margin: float = math.inf  # by which the model withstood `best`, or else `pixels`

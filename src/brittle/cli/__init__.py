@@ -37,7 +37,7 @@ app = typer.Typer(
 Repeated = list[str] | None  # a flag that may be given several times
 # These may change when a run is resumed, so they are no part of its default folder's name.
 MAY_CHANGE = {"limit", "batch_size", "device", "precision", "compile", "workers", "cluster"}
-MAY_CHANGE |= {"skip_unreadable", "allow_chance"}
+MAY_CHANGE |= {"skip_unreadable", "allow_chance", "by"}
 DEMO_FOLDER = Path("runs/demo")
 ONE_RECIPE = "Use the packaged CNNs, ViTs and Mixers, on Fashion-MNIST."
 
@@ -120,9 +120,10 @@ def paper(
 
 
 @app.command()
-def report(folder: flags.Folder) -> None:
+def report(folder: flags.Folder, by: Annotated[Repeated, flags.BY] = None) -> None:
     """Rebuild every table, figure and page from a run's records. Loads no model."""
     from brittle.analysis.analyse import analyse
+    from brittle.config.options import split_commas
     from brittle.paper.evidence import gather_evidence, read_paper
     from brittle.paper.page import print_paper, reproduce, write_paper
     from brittle.report.page import write_report
@@ -138,7 +139,7 @@ def report(folder: flags.Folder) -> None:
             print_paper(reproduction, Console(highlight=False))
             typer.echo(f"Report: {folder / 'report.html'}")
         else:
-            write_report(analysis := analyse(store), store)
+            write_report(analysis := analyse(store, by=split_commas(",".join(by or ()))), store)
             _show(analysis, folder)
 
 
@@ -173,6 +174,9 @@ def _settings(
     study: Repeated,
     eps: Repeated,
     norm: Repeated,
+    by: Repeated,
+    shift: Repeated,
+    transform: Repeated,
     verbose: bool | None,
     **others: Any,
 ) -> "Settings":
@@ -181,8 +185,9 @@ def _settings(
     if verbose:
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
         logging.getLogger("brittle").setLevel(logging.INFO)
-    repeated = {"studies": study, "eps": eps, "norm": norm}
-    lists = {key: ",".join(its) for key, its in repeated.items() if its}
+    repeated = {"studies": study, "eps": eps, "norm": norm, "by": by}
+    lists: dict[str, Any] = {key: ",".join(its) for key, its in repeated.items() if its}
+    lists |= {"shifts": _named("shift", shift), "transforms": _named("transform", transform)}
     overrides = dict(map(_assignment, set_ or []))
     return gather_settings(others.pop("models") or None, overrides=overrides, **(others | lists))
 
@@ -201,6 +206,18 @@ def _assignment(text: str) -> tuple[str, str]:
     if not equals:
         raise BrittleError(f"--set {text} has no value. Write it like --set pgd.steps=50.")
     return key.strip(), value.strip()
+
+
+def _named(flag: str, given: Repeated) -> dict[str, str] | None:
+    named: dict[str, str] = {}
+    for name, equals, value in (text.partition("=") for text in given or ()):
+        if not (equals and value):
+            form = "DATA" if flag == "shift" else "FILE.py:FUNCTION"
+            raise BrittleError(f"Write --{flag} as NAME={form}, not as {name}{equals}.")
+        if name.strip() in named:
+            raise BrittleError(f"Two {flag}s are called {name!r}. Name them apart.")
+        named[name.strip()] = value
+    return named or None
 
 
 def _default_folder(settings: "Settings") -> Path:

@@ -8,6 +8,10 @@ import typer
 from brittle.cli.flags import Folder, option, switch
 from brittle.core.errors import BrittleError
 
+STUDIES = (
+    "clean, worst_case (default), union, corruptions, transforms or shifts. With --against: all."
+)
+
 
 def check(
     folder: Folder,
@@ -27,11 +31,16 @@ def check(
     model: Annotated[list[str] | None, option("NAME", "A model or a group. Default: all.")] = None,
     study: Annotated[
         str | None,
-        option("NAME", "clean, worst_case (default), union or corruptions. With --against: all."),
+        option("NAME", STUDIES),
     ] = None,
     eps: Annotated[str | None, option("RADII", "Default: every fixed radius of the run.")] = None,
     norm: Annotated[str | None, option("NORM", "Default: every norm, or linf with --eps.")] = None,
     corruption: Annotated[str | None, option("NAME", "Check this one, such as fog.")] = None,
+    transform: Annotated[str | None, option("NAME", "Check this transform of your own.")] = None,
+    shift: Annotated[str | None, option("NAME", "Check this shifted test set.")] = None,
+    slice_: Annotated[
+        str | None, option("COLUMN=VALUE", "Only this slice's images.", "--slice")
+    ] = None,
     class_name: Annotated[
         str | None, option("NAME", "Only this class's images.", "--class")
     ] = None,
@@ -55,6 +64,9 @@ def check(
         "eps": eps or None,
         "norm": norm,
         "corruption": corruption,
+        "transform": transform,
+        "shift": shift,
+        "slice": slice_,
         "class": class_name,
         "allow": allow or None,
     }

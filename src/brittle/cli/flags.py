@@ -19,6 +19,7 @@ def switch(name: str, text: str) -> Any:
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 DryRun = Annotated[bool, switch("--dry-run", "Show the work and its time.")]
+BY = option("A,B", "Columns of the data to slice by. Default: those with few values.")
 MODELS = (
     "A Hugging Face id or folder, torchvision/NAME, an alias from `brittle list`, FILE.py:FUNCTION "
     "or FILE.onnx. NAME=MODEL sets the name shown."
@@ -31,6 +32,9 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "label_column": (str, option("NAME|none", "The column or array that holds the labels.")),
     "data_layout": (str, option("nchw|nhwc|nhw", "An array's axes, where its shape doesn't tell.")),
     "bit_depth": (int, option("BITS", "In use in 16-bit images. Default: the least that fits.")),
+    "by": (list[str], BY),
+    "shift": (list[str], option("NAME=DATA", "A further test set. Repeatable.")),
+    "transform": (list[str], option("NAME=FILE.py:FUNCTION", "Your own corruption. Repeatable.")),
     "study": (list[str], option("A,B", "Studies or presets: see `brittle list`.")),
     "eps": (list[str], option("RADII", "Such as 1/255,2/255; auto; or linf=8/255,l2=0.5.")),
     "norm": (list[str], option("linf|l2|l1|l0", "The radii's norm, or several. Default: linf.")),
@@ -55,6 +59,7 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "cluster": (str, option("ADDRESS", "Work on this Ray cluster.")),
     "out": (Path, option("DIR", "The run folder. Default: one under runs/ for this command.")),
     "export": (str, option("exact|png", "Save the examples. A PNG is judged again once rounded.")),
+    "no_pictures": (bool, switch("--no-pictures", "Store no picture of any image.")),
     "skip_unreadable": (bool, switch("--skip-unreadable", "Leave out images that can't be read.")),
     "allow_chance": (bool, switch("--allow-chance", "Go on though clean accuracy is at chance.")),
     "verbose": (bool, switch("--verbose", "Log loads, precision, fallbacks and resumes.")),

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveFloat
 
 from brittle.config.options import Commas, Options
-from brittle.core.errors import BrittleError, did_you_mean
+from brittle.core.errors import BrittleError, did_you_mean, some_of
+from brittle.core.paths import leads_outside
 from brittle.core.resizing import Size
 
 Table = dict[str, Any]
@@ -81,6 +82,7 @@ class ModelSpec(Options):
     transform_input: bool | None = None
     draws: int | None = Field(None, gt=0, le=1000, strict=True)
     surrogate: Any = None
+    reference: str | None = None  # the run's model that this one is an export of
 
 
 def model_specs(models: Any, tables: dict[str, Table], defaults: Table) -> dict[str, ModelSpec]:
@@ -105,7 +107,23 @@ def model_specs(models: Any, tables: dict[str, Table], defaults: Table) -> dict[
             _check_new(member, specs)
             specs[member] = ModelSpec.read(options, f"models.{name}.")
             _check(member, specs[member], set(named) - {name})
-    return specs
+    return {name: _as_an_export(name, spec, specs) for name, spec in specs.items()}
+
+
+def _as_an_export(name: str, spec: ModelSpec, specs: Mapping[str, ModelSpec]) -> ModelSpec:
+    """Give an export its original's classes, unless it has its own."""
+    if spec.reference is None:
+        return spec
+    others = [other for other in specs if other != name]
+    if spec.reference not in others:
+        raise BrittleError(
+            f"The 'reference' of {name!r} is {spec.reference!r}, but must name another model of "
+            f"the run: {some_of(others) or 'it has none'}."
+        )
+    original = specs[spec.reference]
+    if spec.classes or spec.class_order:
+        return spec
+    return spec.model_copy(update=original.model_dump(include={"classes", "class_order"}))
 
 
 def _check_new(name: str, taken: Mapping[str, Any]) -> None:
@@ -208,11 +226,22 @@ def _named(models: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(models, Mapping):
         yield from ((str(name), model) for name, model in models.items())
     elif models is not None:
-        for model in models if isinstance(models, list | tuple) else [models]:
+        listed = models if isinstance(models, list | tuple) else [models]
+        paths = [os.fspath(model) for model in listed if isinstance(model, str | os.PathLike)]
+        for model in listed:
             if not isinstance(model, str | os.PathLike):
                 yield getattr(model, "__name__", type(model).__name__), model
             elif "=" in (text := os.fspath(model)) and not os.path.exists(text):
                 name, _, source = text.partition("=")
                 yield name, source
             else:
-                yield text, text
+                yield _short_name(text, paths), text
+
+
+def _short_name(path: str, paths: Sequence[str]) -> str:
+    """Name a model outside the working folder by as little of its path as tells it apart."""
+    parts, others = Path(path).parts, [Path(other).parts for other in paths if other != path]
+    depth = 1
+    while depth < len(parts) and any(other[-depth:] == parts[-depth:] for other in others):
+        depth += 1
+    return "/".join(parts[-depth:]) if leads_outside(path) else path

@@ -9,13 +9,13 @@ from brittle.core import limits
 from brittle.core.errors import BrittleError, did_you_mean
 
 
-def _split_commas(value: Any) -> Any:
+def split_commas(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return [value] if isinstance(value, int) else value
 
 
-Commas = BeforeValidator(_split_commas)  # lets a list be written as a,b,c
+Commas = BeforeValidator(split_commas)  # lets a list be written as a,b,c
 INTERNAL = ("file_eps", "threats")  # fields that no user writes
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from brittle.config.models import ClassOrder, ModelSpec, model_specs
 from brittle.config.options import Commas, Options
@@ -20,6 +20,28 @@ from brittle.core.resizing import Size
 
 DEFAULT_MODELS = ("google/vit-base-patch16-224", "timm/resnet50.a1_in1k")
 PATH_KEYS = {"data", "out", "weights", "head", "model", "surrogate", "saved", "frost"}
+TABLES = ("eps", "shifts", "transforms")  # in a settings file; the other tables are studies'
+DataLayout = Literal["nchw", "nhwc", "nhw"]
+
+
+def _plain_names(named: dict[str, Any]) -> dict[str, Any]:
+    for name in named:
+        if not (name.strip() and name.isprintable()):
+            raise BrittleError(f"{name!r} can't name a shift or a transform. Use plain text.")
+    return named
+
+
+Named = Annotated[dict[str, Any], AfterValidator(_plain_names)]
+
+
+class ShiftSpec(Options):
+    """A shifted test set, with the settings that say how to read it."""
+
+    data: Any
+    split: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    data_layout: DataLayout | None = None
 
 
 class Settings(Options):
@@ -46,10 +68,14 @@ class Settings(Options):
     out: Path | None = None
     export: Literal["exact", "png"] | None = None
     attacks: dict[str, Any] = Field(default_factory=dict)
+    by: Annotated[tuple[str, ...], Commas] = ()
+    shifts: Named = Field(default_factory=dict)
+    transforms: Named = Field(default_factory=dict)
+    no_pictures: bool = False
     split: str | None = None
     image_column: str | None = None
     label_column: str | None = None
-    data_layout: Literal["nchw", "nhwc", "nhw"] | None = None
+    data_layout: DataLayout | None = None
     bit_depth: int | None = Field(None, ge=1, le=16)
     skip_unreadable: bool = False
     allow_chance: bool = False
@@ -78,6 +104,15 @@ class Settings(Options):
         return each or [self]
 
     @property
+    def files(self) -> list[Path]:
+        """The files and folders that the settings name."""
+        shifts = [s.get("data") if isinstance(s, Mapping) else s for s in self.shifts.values()]
+        tables = [*map(vars, self.models.values()), *self.study_settings.values()]
+        named = [self.data, *shifts, *(table.get(key) for table in tables for key in PATH_KEYS)]
+        texts = (os.fspath(each) for each in named if isinstance(each, str | os.PathLike))
+        return [Path(text).expanduser() for text in texts]
+
+    @property
     def distributed(self) -> bool:
         return bool(self.workers or self.cluster)
 
@@ -93,7 +128,7 @@ def gather_settings(
     values = read_config(Path(config)) if config is not None else {}
     values.pop("check", None)  # the rules of `brittle check`
     tables, defaults = values.pop("models", {}), values.pop("defaults", {})
-    of_studies = [key for key, value in values.items() if isinstance(value, dict) and key != "eps"]
+    of_studies = [key for key, it in values.items() if isinstance(it, dict) and key not in TABLES]
     studies = {key: values.pop(key) for key in of_studies}
     file_eps = {name: table["eps"] for name, table in studies.items() if "eps" in table}
     for key in ("eps", "norm", "target"):
@@ -105,6 +140,9 @@ def gather_settings(
         if not dot:
             raise BrittleError(f"Write the setting {key!r} as STUDY.KEY, such as pgd.steps.")
         studies.setdefault(study, {})[setting] = value
+    for key in ("shifts", "transforms"):  # those of the command join those of the file
+        if isinstance(arguments.get(key), Mapping) and isinstance(values.get(key), dict):
+            arguments[key] = values[key] | dict(arguments[key])
     values |= {key: value for key, value in arguments.items() if value is not None}
     values |= threat_settings(values.get("norm"), values.get("eps"))
     models = default_models if models is None and not tables else models
@@ -144,9 +182,16 @@ def read_config(path: Path) -> dict[str, Any]:
             raise BrittleError(
                 f"In {path}, {min(strays)!r} fell into [{name}]. Move it to the top."
             )
-    studies = [t for name, t in values.items() if name != "models" and isinstance(t, dict)]
+    studies = [t for n, t in values.items() if n not in ("models", *TABLES) and isinstance(t, dict)]
     for table in (values, *tables.values(), *studies):
         _anchor_paths(table, path.parent)
+    for key, read_as in (("shifts", "data"), ("transforms", "model")):
+        named = values[key] if isinstance(values.get(key), dict) else {}
+        for name, given in named.items():
+            _anchor_paths(
+                table := given if isinstance(given, dict) else {read_as: given}, path.parent
+            )
+            named[name] = table if table is given else table[read_as]
     return values
 
 

@@ -20,6 +20,11 @@ def some_of(names: Sequence[str], most: int = 8, separator: str = ", ") -> str:
     return separator.join([*names[:most], *rest])
 
 
+def listed(words: Sequence[str]) -> str:
+    """Join words as in a sentence: a, b and c."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def gist(error: BaseException) -> str:
     """The opening of another library's message, short enough to quote."""
     text = " ".join(str(error).split())

@@ -117,7 +117,8 @@ def _parse_radius(text: str, norm: Norm) -> float:
 def format_radius(radius: float, norm: str) -> str:
     levels = radius * (scale := NORMS[norm].scale)
     whole = math.isclose(levels, round(levels, 2 if levels < 2 else 0), rel_tol=1e-6)
-    return f"{levels:.6g}/{scale}" if scale > 1 and radius and whole else f"{radius:.6g}"
+    is_decimal = math.isclose(radius, round(radius, 3), rel_tol=1e-6)  # 0.2 is also 51/255
+    return f"{levels:.6g}/{scale}" if scale > 1 and whole and not is_decimal else f"{radius:.6g}"
 
 
 def format_distance(distance: float, norm: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from brittle.core.naming import file_stem
 from brittle.core.radii import NORMS, format_radius
 
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -17,6 +18,8 @@ NOISE = "(random noise)"  # the source of the control for universal perturbation
 SAVED = " (saved)"  # ends the source of a universal perturbation that was read from a file
 RELEASED = "ImageNet-C"  # the kind of data that has no clean images
 UNION = "union"  # the study of the images that survive every threat
+TRANSFORMS = "transforms"  # the study of a user's own corruptions
+SHIFTS = "shifts"  # the study of further test sets, which have images of their own
 SET_AS = {"pgd_quick": "pgd", "spatial_fill": "spatial"}  # these take another study's settings
 FRAGILE = 3  # how many images keep their pixels, for each model and measurement
 # The query counts at which a search's best distance is noted.
@@ -28,6 +31,7 @@ class Description(BaseModel):
 
     study: str
     norm: str = ""
+    condition: str = ""  # the user's name for it, if it is one transform or one shifted test set
     kind: Literal["clean", "spectrum"] | AttackKind | GridKind
     title: str
     method: str
@@ -44,6 +48,8 @@ class Description(BaseModel):
 
     @property
     def key(self) -> str:
+        if self.condition:
+            return f"{self.study}-{file_stem(self.condition)}"
         return f"{self.study}-{self.norm}" if self.norm else self.study
 
     @property
@@ -91,7 +97,7 @@ class Description(BaseModel):
 
     @property
     def is_own(self) -> bool:
-        """Whether it is a user's attack."""
+        """Whether it is a user's attack or transform."""
         return "code" in self.settings
 
     @property

@@ -73,6 +73,32 @@ def map_in_order(source: Source, model: str, names: Sequence[str], order: ClassO
     return LabelMap(outputs, f"in {how} ({some_of(order, 4)})", order)
 
 
+def map_like(source: Source, model: str, known: LabelMap, main: Source) -> dict[Label, int]:
+    """Match a further set's labels by name, to those of `main` or else to the model's classes.
+
+    `known` is the map of `main`. The order of the set's classes says nothing, as it may lack some.
+    """
+    exact = {str(label): output for label, output in known.outputs.items()}
+    plain = {_plain(label): output for label, output in exact.items()}
+    by_number = all(label == str(output) for label, output in exact.items())
+    are_names = not any(map(NUMBER.fullmatch, exact))  # so that a bare number is an output
+    index, outputs = _NameIndex(known.class_names), dict[Label, int]()
+    for label in _labels(source):
+        text = str(label)
+        if text in exact or _plain(text) in plain:
+            outputs[label] = exact.get(text, plain[_plain(text)])
+        elif NUMBER.fullmatch(text) and (by_number or (isinstance(label, int) and are_names)):
+            outputs[label] = _by_number([label], model, len(known.class_names))[label]
+        elif NUMBER.fullmatch(text):
+            raise BrittleError(
+                f"Its label {text} is no label of {main.name}, such as {next(iter(exact))!r}, so "
+                "it isn't plain which class that is. Label both sets alike."
+            )
+        else:
+            outputs[label] = index.only(text, model)
+    return outputs
+
+
 def _labels(source: Source) -> list[str | int]:
     return list(dict.fromkeys(item.label for item in source.items if item.label is not None))
 

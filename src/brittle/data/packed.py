@@ -24,6 +24,7 @@ from PIL import Image
 from brittle.core import limits
 from brittle.core.errors import BrittleError, gist
 from brittle.data.choices import ALL, Choices
+from brittle.data.columns import further_columns
 from brittle.data.pixels import view
 from brittle.data.source import Item, Label, Source
 from brittle.data.spelling import one_spelling
@@ -117,6 +118,8 @@ def list_split(
         raise BrittleError(f"--split doesn't apply to {source.name}{only}.")
     source.notes += notes
     list_rows(source, labels, ids, rows)
+    picked = range(len(labels)) if rows is None else rows
+    source.columns = further_columns(table, [ids[row] if ids else str(row) for row in picked], rows)
     if rows is not None:
         others = set(range(len(labels))).difference(rows)
         source.other_splits = {ids[row] if ids else str(row) for row in others}

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from brittle.core.errors import BrittleError, some_of
-from brittle.data.choices import ALL, Choices
+from brittle.data.choices import Choices
 from brittle.data.classes import Numbering, name_rows, numbering_of
 from brittle.data.packed import PackedSource, check_bytes, check_count, list_split, reading
 from brittle.data.splits import is_split_heading
@@ -57,7 +57,7 @@ def open_parquet(
             check_count(file, count)
             check_count(name, sum(counts))
             _check_sizes(file, table.metadata)
-            tables.append(_values(table, label, choices).assign(**_typed(partitions)))
+            tables.append(_values(table, label).assign(**_typed(partitions)))
             numberings += [numbering_of(_names(schema, label))] * count
     source = ParquetSource(
         name=name, kind="parquet", items=[], files=list(files), counts=counts, column=image
@@ -65,15 +65,15 @@ def open_parquet(
     values = pd.concat(tables, ignore_index=True)
     written = values.pop(label).tolist() if label else [None] * len(values)
     written = [None if pd.isna(value) else value for value in written]
+    source.label_column = label or ""
     list_split(source, name_rows(source, written, numberings), values, choices, part=part)
     return source
 
 
-def _values(table: pq.ParquetFile, label: str | None, choices: Choices) -> "DataFrame":
-    """The labels, and the columns that may tell each row's split."""
+def _values(table: pq.ParquetFile, label: str | None) -> "DataFrame":
+    """The labels, and the other columns that hold one plain value for each row."""
     schema = table.schema_arrow
     keys = [field.name for field in schema if _holds_labels(field.type)]
-    keys = [key for key in keys if key == label or choices.split != ALL]
     values = table.read(keys).to_pandas(ignore_metadata=True)
     for key in keys:
         if key != label and (names := _names(schema, key)):

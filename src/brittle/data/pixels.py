@@ -145,6 +145,13 @@ def checked_range(pixels: Tensor, name: str) -> Tensor:
     return pixels
 
 
+def _grey(pixels: Tensor) -> Tensor:
+    from torchvision.transforms.functional import rgb_to_grayscale
+
+    grey: Tensor = pixels[:1] if (pixels == pixels[:1]).all() else rgb_to_grayscale(pixels)
+    return grey
+
+
 @dataclass(frozen=True)
 class ImageSpace:
     """The pixels that every model of a run sees, and in which every radius is measured."""
@@ -164,7 +171,7 @@ class ImageSpace:
         if self.resize.always and isinstance(image, Tensor):  # libraries resize 8-bit pictures
             image = functional.to_pil_image((255 * image).round().clamp(0, 255).byte())
         if self.shape[0] == 1:
-            image = image[:1] if isinstance(image, Tensor) else image.convert("L")
+            image = _grey(image) if isinstance(image, Tensor) else image.convert("L")
         image = resized(image, self.shape[1:], self.crop, self.resize)
         pixels: Tensor = image if isinstance(image, Tensor) else functional.to_tensor(image)
         return pixels.to(torch.float32).clamp(0, 1).expand(self.shape)

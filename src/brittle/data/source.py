@@ -3,10 +3,10 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from PIL import Image
 from torch import Tensor
@@ -41,6 +41,8 @@ class Source(ABC):
     size: tuple[int, int] | None = None  # if its images must be taken at their own size
     notes: list[str] = field(default_factory=list)
     other_splits: set[str] = field(default_factory=set)  # the ids of the rows that were not picked
+    columns: Any = None  # a DataFrame of the table's other columns, by image id, if it has any
+    label_column: str = ""
 
     @property
     def labelled(self) -> bool:
@@ -55,6 +57,12 @@ class Source(ABC):
 
     def digest(self, item: Item) -> str:
         return self.read(item)[1]
+
+    def keep_ids(self, known: Collection[str]) -> None:
+        """Let each image that a run folder knows by its whole path keep that as its id."""
+        if ids := {item.id: item.place for item in self.items if item.place in known}:
+            self.items = [replace(item, id=str(ids.get(item.id, item.id))) for item in self.items]
+            self.columns = None if self.columns is None else self.columns.rename(index=ids)
 
     def shuffled(self, seed: int) -> list[Item]:
         """A seeded order in which every prefix holds the classes in their true proportions."""

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from brittle.core.errors import BrittleError
+from brittle.core.paths import below_shared_folder
 from brittle.data.choices import ALL, LABEL_NAMES, Choices
+from brittle.data.columns import further_columns
 from brittle.data.folders import is_image
 from brittle.data.sheet_images import find_images
 from brittle.data.sheet_text import plain_cell
@@ -69,10 +71,17 @@ def open_table(
     if notes and not any(map(split_of, files[0].parts[len(folder.parts) : -1])):
         held = set(ids)  # an image that is also a training row is not held out
         check_rows(name, unit, [row._replace(label=None) for row in listed if row.image in held])
-    items = [Item(row.image, row.label, str(file)) for row, file in found]
+    every = [row.image for row in listed]
+    short = dict(
+        zip(every, below_shared_folder(every, folder if folder.name else None), strict=True)
+    )
+    items = [Item(short[row.image], row.label, str(file)) for row, file in found]
     classes = tuple(sorted({row.label for row in listed if row.label}))  # a split may lack one
     source = FileSource(name=name, kind=kind, items=items, classes=classes, notes=notes)
-    source.other_splits = {row.image for row in listed}.difference(ids)
+    source.other_splits = {short[image] for image in set(every).difference(ids)}
+    others = table.drop(columns=[image, label or image])
+    source.columns = further_columns(others, [item.id for item in items], picked)
+    source.label_column = label or ""
     return source
 
 

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 N = TypeVar("N", bound=nn.Module)
 GPU_SYNC_EVERY = 4
+COARSE_ROUNDING = 0.05  # of the sum of probabilities in 8 or 16 bits
 
 
 class Copy(NamedTuple):
@@ -48,6 +49,14 @@ class Outputs(NamedTuple):
 
     def as_logits(self, outputs: Tensor) -> Tensor:
         return _as_logits(outputs, self.are_probabilities)
+
+    def confidence(self, outputs: Tensor) -> Tensor:
+        """The probability of the top class. It is NaN for a model that gives only its answer."""
+        if ((self.of_probe == 0) | (self.of_probe == 1)).all():
+            return torch.full_like(outputs[..., 0], math.nan)
+        if _are_probabilities(self.of_probe, COARSE_ROUNDING):
+            return outputs.amax(-1).clamp(0, 1)
+        return outputs.softmax(-1).amax(-1)
 
 
 @dataclass
@@ -231,8 +240,8 @@ def may_be_at_fault(copy: Copy, erred: bool, zero_gradient: bool) -> bool:
     return at_fault
 
 
-def _are_probabilities(outputs: Tensor) -> bool:
-    return bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-4).all())
+def _are_probabilities(outputs: Tensor, rounding: float = 1e-4) -> bool:
+    return bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < rounding).all())
 
 
 def _as_logits(outputs: Tensor, are_probabilities: bool) -> Tensor:

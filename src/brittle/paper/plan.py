@@ -58,7 +58,9 @@ def _parts(folder: str, base: Settings, studies: Sequence[str], **changes: Any) 
         if any(m.follows_eps and m.description.norm == base.norm for m in planned)
         else None
     )
-    settings = base.model_copy(update={"studies": tuple(studies), "eps": eps, **changes})
+    export = base.export if any(m.description.attacks for m in planned) else None
+    changes |= {"studies": tuple(studies), "eps": eps, "export": export}
+    settings = base.model_copy(update=changes)
     return [Part(folder, settings)] if studies else []
 
 

@@ -26,7 +26,8 @@ def checks_section(analysis: Analysis) -> Section:
         "collapsed" if len(rows) > LONG else "upright",
         in_words=True,
     )
-    return Section("checks", "Checks", " ".join([READING, *remedies(analysis.manifest)]), [table])
+    text = " ".join([READING, *remedies(analysis.manifest)])
+    return Section("checks", "Checks", text, [table], folded=True)
 
 
 def tally(analysis: Analysis) -> str:

@@ -1,17 +1,22 @@
 """Tables and a dot plot of accuracy under each condition, such as each corruption."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import cast
 
-import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.grids import Grid, family
-from brittle.report.figures import GRID, run_styles
-from brittle.report.formats import Handles, Section, Table
+from brittle.core.records import SHIFTS, TRANSFORMS
+from brittle.report.figures import dots, with_members
+from brittle.report.formats import Handles, Section, Table, why_withheld
 from brittle.report.tables import by_condition, lookup, number, percent
+
+FALL = (
+    "Each fall is from the model's clean accuracy on the classes that the test set has. The two "
+    "sets have different images, so its interval is unpaired. The scorecard has the accuracies."
+)
 
 
 def conditions_section(analysis: Analysis, grid: Grid) -> Section:
@@ -31,41 +36,44 @@ def corruptions_section(analysis: Analysis, grid: Grid) -> Section:
         by_condition(analysis, grid, "mean_accuracy", names, f"{key}-each", "Corruption"),
         by_condition(analysis, grid, "accuracy", each, f"{key}-severities", "Corruption/severity"),
     ]
+    tables[2] = replace(tables[2], layout="collapsed")
     draw = partial(_dots, analysis, grid, "mean_accuracy", names, " over the severities")
     return Section(key, grid.description.title, grid.description.method, tables, {key: draw})
 
 
+def named_sections(analysis: Analysis) -> Iterator[Section]:
+    """One section for all the shifted test sets, and one for all the user's transforms."""
+    for study, heading, text, metric, caption in (
+        (SHIFTS, "Other test sets", FALL, "fall", "The fall in accuracy, in points"),
+        (TRANSFORMS, "Your transforms", "", "fooled", "% broken, of the images right when clean"),
+    ):
+        grids = [grid for grid in analysis.grids if grid.description.study == study]
+        models = list({model: None for grid in grids for model in grid.models})
+        found = {grid.description.condition: lookup(analysis, grid, metric) for grid in grids}
+        rows = {name: [percent(its.get((m,))) for m in models] for name, its in found.items()}
+        causes = why_withheld({n: why for g in grids for n, why in analysis.withheld(g).items()})
+        corner = "Test set" if study == SHIFTS else "Transform"
+        if rows:
+            table = Table(study, caption, models, rows, corner, "upright", causes)
+            yield Section(study, heading, text, [table], withheld=causes)
+
+
 def _overall(analysis: Analysis, grid: Grid) -> Table:
-    error, mce = lookup(analysis, grid, "mean_error", "condition"), lookup(analysis, grid, "mce")
-    rows = {model: [percent(error[model, ""])] for model in grid.models}
-    caption, columns = f"{grid.description.title}: mean error in %", ["Mean error"]
+    mean, mce = lookup(analysis, grid, "mean_accuracy", "condition"), lookup(analysis, grid, "mce")
+    images = max(grid.counts.values())
+    rows = {"All the corruptions": [percent(mean[model, ""], images) for model in grid.models]}
+    caption = f"{grid.description.title}, {images} images: mean {analysis.accuracy} in %"
     if mce:
         baselines = dict.fromkeys(row.condition for row in mce.values())
         caption += f", and mCE against {', or '.join(baselines)}"
-        columns.append("mCE")
-        for model, cells in rows.items():
-            cells.append(number(mce.get((model,)), 1))
-    return Table(grid.description.key, caption, columns, rows)
+        rows["mCE (lower is better)"] = [number(mce.get((model,)), 1) for model in grid.models]
+    return Table(
+        grid.description.key, caption, list(grid.models), rows, "", "upright", repeats=not mce
+    )
 
 
 def _dots(
     analysis: Analysis, grid: Grid, metric: str, names: list[str], over: str, axes: Axes
 ) -> Handles:
-    values, styles = analysis.values(grid, metric), run_styles(analysis)
-    members = analysis.member_values(grid, metric)
-    height = 3 + len(names) * (0.06 + 0.04 * len(grid.models))
-    cast(Figure, axes.figure).set_size_inches(6.4, height)
-    offsets, handles = np.linspace(-0.4, 0.4, len(grid.models) + 2)[1:], {}
-    for model, offset in zip(grid.models, offsets, strict=False):
-        rows = values[values.model == model].set_index("condition").reindex(names)
-        y, style = np.arange(len(names)) + offset, styles[model]
-        axes.hlines(y, 100 * rows.low, 100 * rows.high, color=style["color"], lw=1, alpha=0.5)
-        points = members[(members.model == model) & members.condition.isin(names)]
-        at = points.condition.map(names.index) + offset
-        axes.plot(100 * points.value, at, "|", ms=4, alpha=0.6, color=style["color"])
-        (handles[model],) = axes.plot(100 * rows.value, y, ls="", ms=4, **style)
-    axes.set_yticks(range(len(names)), [name.replace("_", " ") for name in names])
     label = f"{analysis.accuracy.capitalize()}{over} (%)"
-    axes.set(xlabel=label, xlim=(0, 100), ylim=(len(names) - 0.5, -0.5))
-    axes.grid(axis="x", color=GRID)
-    return handles
+    return dots(axes, analysis, with_members(analysis, grid, metric), names, label)

@@ -95,6 +95,29 @@ def bands(
     return {model: handles[model] for model in ranked if model not in middle} | others
 
 
+def dots(
+    axes: Axes, analysis: Analysis, values: pd.DataFrame, names: list[str], label: str
+) -> Handles:
+    """Draw each model's value and interval under each of these conditions. Members are ticks."""
+    members = values[values.member.notna()] if "member" in values else values[:0]
+    values = values[values.member.isna()] if "member" in values else values
+    models, styles, handles = list(dict.fromkeys(values.model)), run_styles(analysis), {}
+    height = 2 + len(names) * (0.14 + 0.04 * len(models))
+    cast(Figure, axes.figure).set_size_inches(6.4, height)
+    for model, offset in zip(models, np.linspace(-0.4, 0.4, len(models) + 2)[1:], strict=False):
+        rows = values[values.model == model].set_index("condition").reindex(names)
+        y, style = np.arange(len(names)) + offset, styles[model]
+        axes.hlines(y, 100 * rows.low, 100 * rows.high, color=style["color"], lw=1, alpha=0.5)
+        points = members[(members.model == model) & members.condition.isin(names)]
+        at = points.condition.map(names.index).astype(float) + offset
+        axes.plot(100 * points.value, at, "|", ms=4, alpha=0.6, color=style["color"])
+        (handles[model],) = axes.plot(100 * rows.value, y, ls="", ms=4, **style)
+    axes.set_yticks(range(len(names)), [fill(name, 40, max_lines=2) for name in names])
+    axes.set(xlabel=label, xlim=(0, 100), ylim=(len(names) - 0.5, -0.5))
+    axes.grid(axis="x", color=GRID)
+    return handles
+
+
 def panels(axes: Axes, pictures: dict[str, Any], scale: str = "", **style: Any) -> None:
     """Draw pictures side by side in place of `axes`. `scale` labels their shared colour bar."""
     figure, across = cast(Figure, axes.figure), min(len(pictures), 4 if len(pictures) <= 16 else 6)

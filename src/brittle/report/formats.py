@@ -13,6 +13,8 @@ from brittle.analysis.trust import FAILED
 from brittle.analysis.withholding import WITHHELD
 from brittle.core.naming import printable
 
+SIDE_BY_SIDE = 4  # more models than this don't fit across a terminal, or half a page
+FORMULA = re.compile(r"[=+\-@\t\r]")
 MARKS = {BEST: "★", FEWER_ATTACKS: "⚠", FAILED: "⚠"}
 
 
@@ -48,6 +50,15 @@ class Table:
     layout: Literal["transposed", "upright", "collapsed"] = "transposed"
     withheld: str = ""  # the causes, which go in its files, since those get copied without the page
     in_words: bool = False  # its cells are sentences, which wrap
+    repeats: bool = False  # the scorecard has its values, so the page folds it away
+
+    def with_models_across(self) -> "Table":
+        """The table with a column for each model, as the others have, if the models are few."""
+        if self.layout != "transposed" or not 0 < len(self.rows) <= SIDE_BY_SIDE:
+            return self
+        columns = map(list, zip(*self.rows.values(), strict=True))
+        rows = dict(zip(self.columns, columns, strict=True))
+        return replace(self, columns=list(self.rows), rows=rows, corner="", layout="upright")
 
     @property
     def whole_caption(self) -> str:
@@ -66,6 +77,8 @@ class Section:
     tables: list[Table]
     drawings: dict[str, Drawing] = field(default_factory=dict)  # by their files' name
     withheld: str = ""  # the causes, which go in its figures' files too
+    folded: bool = False  # the page shows it only on request
+    only_as_files: tuple[str, ...] = ()  # the drawings that would repeat another on the page
 
     def prefixed(self, prefix: str) -> "Section":
         """A copy whose files don't overwrite those of the same study in another run."""
@@ -142,6 +155,17 @@ def booktabs(
     return "\n".join([*lines, ""])
 
 
-def csv(frame: pd.DataFrame) -> str:
+def csv(frame: pd.DataFrame, header: bool = True) -> str:
     """Write a CSV, with a quote before any text that a spreadsheet would run as a formula."""
-    return str(frame.replace(r"^([=+\-@\t\r])", r"'\1", regex=True).to_csv(index=False))
+    texts = {
+        text
+        for _, cells in frame.select_dtypes(exclude="number").items()
+        for text in cells.unique()
+    }
+    quoted = {
+        text: f"'{text}"
+        for text in (*texts, *frame.columns)
+        if isinstance(text, str) and FORMULA.match(text)
+    }
+    frame = frame.replace(quoted).rename(columns=quoted) if quoted else frame
+    return str(frame.to_csv(index=False, header=header))

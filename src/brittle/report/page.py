@@ -10,11 +10,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from brittle.analysis.analyse import Analysis
+from brittle.analysis.decision import decide, verdict
+from brittle.analysis.failures import failure_table
 from brittle.analysis.notes import merged, remedies
 from brittle.analysis.ranking import rankings
 from brittle.analysis.scorecard import scorecard
+from brittle.analysis.slices import slice_table
 from brittle.report import formats
+from brittle.report.calibration import calibration_section
 from brittle.report.checks import checks_section, tally
+from brittle.report.failures import failure_cards
 from brittle.report.figures import run_styles
 from brittle.report.gallery import data_uri, differences, gallery
 from brittle.report.methods import methods
@@ -22,6 +27,7 @@ from brittle.report.publication import references, results_table
 from brittle.report.rendering import render
 from brittle.report.scorecard import scorecard_table
 from brittle.report.sections import mistakes_section, sections
+from brittle.report.slices import slice_sections
 from brittle.store.run import RunStore
 
 
@@ -33,11 +39,17 @@ def write_report(analysis: Analysis, store: RunStore) -> None:
 
 
 def write_values(analysis: Analysis, store: RunStore) -> None:
+    """Write all that is made from the run, except report.html and its sections' files."""
     texts = {
         "summary.csv": formats.csv(analysis.summary),
         "comparisons.csv": formats.csv(analysis.comparisons),
         "groups.csv": formats.csv(analysis.group_comparisons),
         "scorecard.csv": formats.csv(scorecard(analysis).frame()),
+        "slices.csv": formats.csv(slice_table(analysis)),
+        "failures.csv": "".join(
+            formats.csv(part, not len(part)) for part in failure_table(analysis)
+        ),
+        "images.html": _images_page(analysis),
         "methods.txt": f"{methods(analysis)}\n",
         "references.bib": references(analysis),
         "tables/scorecard.md": formats.markdown(scorecard_table(analysis)),
@@ -45,6 +57,16 @@ def write_values(analysis: Analysis, store: RunStore) -> None:
     }
     for name, text in texts.items():
         store.files.write(name, text.encode())
+
+
+def _images_page(analysis: Analysis) -> str:
+    context = {
+        "run": analysis.manifest,
+        "differences": differences(analysis),
+        "gallery": gallery(analysis),
+        "model_styles": run_styles(analysis),
+    }
+    return render_page("images.html", context | failure_cards(analysis))
 
 
 def write_sections(shown: Iterable[formats.Section], store: RunStore) -> dict[str, str]:
@@ -63,23 +85,30 @@ def write_sections(shown: Iterable[formats.Section], store: RunStore) -> dict[st
 
 
 def notebook_html(analysis: Analysis) -> str:
-    return render_page("notebook.html", run_context(analysis))
+    return render_page("notebook.html", run_context(analysis) | {"verdict": verdict(analysis)})
 
 
 def run_context(analysis: Analysis) -> dict[str, Any]:
+    by_slice = list(slice_sections(analysis, slice_table(analysis)))
     return {
         "run": analysis.manifest,
         "images": len(analysis.images),
         "groups": analysis.groups.members if analysis.groups.named else {},
+        "decision": decide(analysis),
         "rankings": rankings(analysis),
         "scorecard": scorecard_table(analysis),
         "notes": merged(analysis.notes),
         "remedies": list(remedies(analysis.manifest)),
         "checks": tally(analysis),
         "methods": methods(analysis),
-        "sections": [*sections(analysis), checks_section(analysis), *mistakes_section(analysis)],
-        "differences": differences(analysis),
-        "gallery": gallery(analysis),
+        "sections": [
+            *by_slice[:1],
+            *sections(analysis),
+            *by_slice[1:],
+            *calibration_section(analysis),
+            *mistakes_section(analysis),
+            checks_section(analysis),
+        ],
         "model_styles": run_styles(analysis),
     }
 
@@ -97,7 +126,8 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    script = files("brittle.report").joinpath("templates/sort.js").read_text(encoding="utf-8")
+    folder = files("brittle.report").joinpath("templates")
+    script = "".join(folder.joinpath(name).read_text("utf-8") for name in ("sort.js", "filter.js"))
     digest = b64encode(sha256(script.encode()).digest()).decode()
     templates.globals |= {"script": script, "script_digest": digest}  # the only one that may run
     return templates

@@ -1,7 +1,6 @@
 """What goes into a paper: one LaTeX table of results, and the references for what ran."""
 
 import re
-from collections.abc import Iterator
 from importlib.resources import files
 
 import pandas as pd
@@ -9,7 +8,7 @@ import pandas as pd
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import Curve
 from brittle.analysis.grids import Grid
-from brittle.analysis.scorecard import BEST, FEWER_ATTACKS, entries
+from brittle.analysis.scorecard import BEST, FEWER_ATTACKS, Entry, entries
 from brittle.core.radii import NORMS, format_radius
 from brittle.core.records import RELEASED, Description
 from brittle.report.formats import BLANK, NO_FIGURE, booktabs, latex_row, latex_text, why_withheld
@@ -81,44 +80,35 @@ def _cited(description: Description) -> str:
 
 
 def results_table(analysis: Analysis) -> str:
-    """A row for each model or group and a column for each attack, in a block for each radius."""
+    """A row for each model or group, and a column for each headline accuracy."""
     view = analysis.headline.by_group
-    curves = [*view.attacks, *view.worst_cases]
-    titles = list(dict.fromkeys(curve.description.title for curve in curves))
-    threats = [(worst.description.norm, r) for worst in view.worst_cases for r in worst.radii if r]
-    labels = [f"{NORMS[norm].title} radius {format_radius(r, norm)}" for norm, r in threats]
-    clean = {"Clean": _column(view, view.clean, None)} if view.has_clean else {}
+    threats = [(worst, radius) for worst in view.worst_cases for radius in worst.radii if radius]
+    labels = [_threat(worst, radius) for worst, radius in threats]
+    columns = {"Clean": entries(view, view.clean, "accuracy")} if view.has_clean else {}
+    if len(threats) == 1:
+        columns |= _each_attack(view, *threats[0])
+    for (worst, radius), label in zip(threats, labels, strict=True):
+        columns[label if labels[1:] else "Worst case"] = entries(view, worst, "accuracy", radius)
+    columns |= {each.description.title: entries(view, each, "accuracy") for each in view.unions}
+    columns |= {grid.description.heading: entries(view, grid, grid.metric) for grid in view.grids}
+    cells = [_cells(column) for column in columns.values()]
+    body = [
+        latex_row(latex_text(name), *(its.get(name, latex_text(BLANK.value)) for its in cells))
+        for name in view.members
+    ]
 
-    means = {
-        grid.description.heading: _column(view, grid, None, "mean_accuracy") for grid in view.grids
-    } | {union.description.title: _column(view, union, None) for union in view.unions}
-    others = clean | means  # the same in each block
-
-    body: list[str] = []
-    for (norm, radius), label in zip(threats, labels, strict=True):
-        here = {
-            c.description.title: _column(view, c, radius)
-            for c in curves
-            if c.description.norm == norm
-        }
-        if len(threats) > 1:
-            if body:
-                body.append(r"\midrule")
-            span = 1 + len(others) + len(titles)
-            body.append(latex_row(rf"\multicolumn{{{span}}}{{l}}{{\emph{{{latex_text(label)}}}}}"))
-        body += _rows(view, [*others.values(), *(here.get(title, {}) for title in titles)])
-    body = body or list(_rows(view, list(others.values())))
-
-    caption = f"{view.accuracy.capitalize()} in %"
-    if len(labels) == 1:
-        caption += f" at {labels[0]}"
-    if len(analysis.counts) > 1:
-        caption += f", on the {min(analysis.counts)} images that all the results share"
+    caption = f"{view.accuracy.capitalize()} in % on n = {min(analysis.counts)} images"
+    for grid in (grid for grid in view.grids if grid.is_apart):
+        count = min(len(grid.images(name)) for name in grid.models)
+        caption += f" ({grid.description.heading}: n = {count})"
     if view.of_groups:
         caption += ", as mean ± standard deviation over each group's members"
-    caption += ". The best is in bold." if len(view.members) > 1 else "."
+    if labels:
+        at = "each radius" if labels[1:] else labels[0]
+        caption += f". The worst case at {at} is over all the attacks, for each image"
+    caption += ". The highest value is in bold." if len(view.members) > 1 else "."
     for mark, meaning in (
-        ("†", "Its lead is not significant"),
+        ("†", "Significantly higher than all the others (p < 0.05, corrected)"),
         ("⚠", "It met fewer attacks than another"),
     ):
         if any(latex_text(mark) in row for row in body):
@@ -127,20 +117,28 @@ def results_table(analysis: Analysis) -> str:
     causes = dict.fromkeys(
         why_withheld({n: why}) for r in shown for n, why in view.withheld(r).items()
     )
-    caption = " ".join([caption, *causes])
-    return booktabs("results", caption, ["Method", *others, *titles], body)
+    return booktabs("results", " ".join([caption, *causes]), ["Method", *columns], body)
 
 
-def _rows(view: Analysis, columns: list[dict[str, str]]) -> Iterator[str]:
-    for name in view.members:
-        cells = (column.get(name, latex_text(BLANK.value)) for column in columns)
-        yield latex_row(latex_text(name), *cells)
+def _threat(worst: Curve, radius: float) -> str:
+    norm = worst.description.norm
+    return f"{NORMS[norm].title} {format_radius(radius, norm)}"
 
 
-def _column(
-    view: Analysis, result: Curve | Grid, radius: float | None, metric: str = "accuracy"
-) -> dict[str, str]:
-    found = entries(view, result, metric, radius)
+def _each_attack(view: Analysis, worst: Curve, radius: float) -> dict[str, dict[str, Entry]]:
+    """A column for each attack at this radius, unless it would repeat the worst case's."""
+
+    def values(curve: Curve) -> dict[str, str]:
+        return {name: str(e.value) for name, e in entries(view, curve, "accuracy", radius).items()}
+
+    return {
+        curve.description.title: entries(view, curve, "accuracy", radius)
+        for curve in view.attacks
+        if values(curve) not in ({}, values(worst))
+    }
+
+
+def _cells(found: dict[str, Entry]) -> dict[str, str]:
     cells = {name: NO_FIGURE.value for name, entry in found.items() if entry.cause}
     found = {name: entry for name, entry in found.items() if name not in cells}
     rivals = {name: entry.value for name, entry in found.items() if entry.mark != FEWER_ATTACKS}
@@ -151,6 +149,6 @@ def _column(
             cells[name] += latex_text("⚠")
         elif len(found) > 1 and entry.value == max(rivals.values()):
             cells[name] = rf"\textbf{{{cells[name]}}}"
-            if entry.mark != BEST:
-                cells[name] += latex_text("†")
+        if entry.mark == BEST:
+            cells[name] += latex_text("†")
     return cells

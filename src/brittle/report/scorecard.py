@@ -3,9 +3,8 @@
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.scorecard import BEST, FEWER_ATTACKS, Column, Entry, scorecard
 from brittle.core.radii import format_distance
-from brittle.report.formats import BLANK, MARKS, NO_FIGURE, Cell, Table, why_withheld
+from brittle.report.formats import BLANK, MARKS, NO_FIGURE, SIDE_BY_SIDE, Cell, Table, why_withheld
 
-SIDE_BY_SIDE = 4  # more rows than this don't fit across a terminal
 MEANINGS = {
     BEST: "ahead of all the others by the test",
     FEWER_ATTACKS: "met fewer attacks than another",
@@ -42,10 +41,13 @@ def _cell(column: Column, entry: Entry) -> Cell:
         return NO_FIGURE
     if column.unit == "count":
         return Cell(f"{entry.value:,.0f}")
+    if column.unit == "milliseconds":
+        return Cell(f"{float(f'{entry.value:.2g}'):g}")
     write = {
         "share": lambda share: f"{100 * share:.1f}",
         "distance": lambda distance: format_distance(distance, column.norm),
-        "milliseconds": lambda time: f"{time:.2f}" if time < 10 else f"{time:.0f}",
     }[column.unit]
     value, low, high = map(write, (entry.value, entry.low, entry.high))
-    return Cell(value, "; ".join(filter(None, [f"{low}–{high}", entry.of_class])), entry.mark)
+    if entry.where:
+        value += f" for {'class ' if column.key == 'weakest_class' else ''}{entry.where}"
+    return Cell(value, f"{low}–{high}", entry.mark)

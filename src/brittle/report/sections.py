@@ -8,7 +8,7 @@ from brittle.analysis.curves import WORST_CASE, Curve
 from brittle.analysis.trust import Result
 from brittle.core.records import UNION
 from brittle.report import figures, tables
-from brittle.report.conditions import conditions_section, corruptions_section
+from brittle.report.conditions import conditions_section, corruptions_section, named_sections
 from brittle.report.formats import Section, why_withheld
 from brittle.report.frequencies import filters_section, fourier_section, spectra_section
 from brittle.report.matrices import matrix_section
@@ -52,7 +52,7 @@ def mistakes_section(analysis: Analysis) -> list[Section]:
         table for attacked in (False, True) for table in tables.mistaken_for(analysis, attacked)
     ]
     text = "Under attack, each image that is right when clean counts once, by its closest example."
-    section = Section("mistakes", "What classes are mistaken for", text, shown)
+    section = Section("mistakes", "What classes are mistaken for", text, shown, folded=True)
     return [section] if shown and analysis.has_clean else []
 
 
@@ -61,9 +61,11 @@ def _sections(analysis: Analysis) -> dict[str, Section]:
         analysis.curves, key=lambda curve: curve.description.study not in (WORST_CASE, UNION)
     )
     shown: list[tuple[Result, Section]] = [(curve, _section(analysis, curve)) for curve in curves]
-    shown += [(g, GRID_SECTIONS[g.description.kind](analysis, g)) for g in analysis.grids]
+    grids = [grid for grid in analysis.grids if not grid.description.condition]
+    shown += [(grid, GRID_SECTIONS[grid.description.kind](analysis, grid)) for grid in grids]
     shown += [(each, spectra_section(analysis, each)) for each in analysis.spectra if each.models]
-    return {section.key: _with_causes(section, analysis, result) for result, section in shown}
+    each = [_with_causes(section, analysis, result) for result, section in shown]
+    return {section.key: section for section in (*named_sections(analysis), *each)}
 
 
 def _with_causes(section: Section, analysis: Analysis, result: Result) -> Section:
@@ -82,6 +84,8 @@ def _section(analysis: Analysis, curve: Curve) -> Section:
     section = Section(
         key, curve.heading, curve.description.method, [tables.accuracy(analysis, curve)]
     )
+    if curve.description.study == WORST_CASE:
+        section.tables[0] = replace(section.tables[0], repeats=True)
     if len(analysis.values(curve, "hit_rate")):
         section.tables.insert(0, tables.hit_rates(analysis, curve))
     if kind == "radius":
@@ -106,4 +110,7 @@ def _section(analysis: Analysis, curve: Curve) -> Section:
             section.drawings[name] = partial(figures.ranked_classes, analysis, curve, radius)
     if len(analysis.values(curve, "png_survival")):
         section.tables.append(tables.png_survival(analysis, curve))
-    return section
+    # The scorecard has the clean figures, and the worst case draws the curve for all the attacks.
+    is_shown = curve.description.study == WORST_CASE or kind == "classwise"
+    is_repeated = kind == "radius" and not (is_shown or curve.description.is_control)
+    return replace(section, folded=not is_shown, only_as_files=(key,) if is_repeated else ())

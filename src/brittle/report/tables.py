@@ -28,9 +28,9 @@ def percent(row: Any, images: int | None = None) -> Cell:
         return BLANK if row is None else Cell("–", "n = 0")
     count = f", n = {row.n}" if row.n != images else ""
     spread = "" if np.isnan(deviation_in(row)) else f" ± {100 * row.deviation:.1f}"
-    return Cell(
-        f"{100 * row.value:.1f}{spread}", f"{100 * row.low:.1f}–{100 * row.high:.1f}{count}"
-    )
+    to = " to " if row.low < 0 else "–"
+    interval = f"{100 * row.low:.1f}{to}{100 * row.high:.1f}"
+    return Cell(f"{100 * row.value:.1f}{spread}", interval + count)
 
 
 def lookup(analysis: Analysis, result: Result, metric: str, *keys: str) -> dict[Any, Any]:
@@ -114,8 +114,7 @@ def attack_counts(analysis: Analysis, curve: Curve) -> Table:
             for other in analysis.all_attacks
             if other.description.norm == curve.description.norm
         )
-        only = f"{alone[key].value:.0f}" if alone[key].value else ""
-        return Cell(f"{broken[key].value:.0f}{'' if ran else '*'}", only)
+        return Cell(f"{broken[key].value:.0f}{'' if ran else '*'}", f"{alone[key].value:.0f}")
 
     rows = {
         f"{model} · {attack}": [cell(model, attack, radius) for radius in curve.radii]
@@ -198,10 +197,10 @@ def by_condition(
     rows = {c: [percent(found.get((model, c)), images) for model in models] for c in conditions}
     measured = metric.replace("_", " ").replace("accuracy", analysis.accuracy)
     caption = f"{grid.description.title}, {images} images: {measured} in %"
-    return Table(name, caption, models, rows, corner, _upright_unless_long(rows))
+    return Table(name, caption, models, rows, corner, upright_unless_long(rows))
 
 
-def _upright_unless_long(rows: Sized) -> Literal["upright", "collapsed"]:
+def upright_unless_long(rows: Sized) -> Literal["upright", "collapsed"]:
     return "collapsed" if len(rows) > LONG else "upright"
 
 
@@ -220,4 +219,4 @@ def mistaken_for(analysis: Analysis, attacked: bool) -> Iterator[Table]:
     if analysis.by_group.of_groups:
         caption += ", over a group's members"
     if rows:
-        yield Table(f"mistakes-{name}", caption, models, rows, "Class", _upright_unless_long(rows))
+        yield Table(f"mistakes-{name}", caption, models, rows, "Class", upright_unless_long(rows))

@@ -10,14 +10,17 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from brittle.analysis.analyse import Analysis
+from brittle.analysis.decision import decide
 from brittle.analysis.notes import merged, remedies
 from brittle.analysis.ranking import rankings
+from brittle.analysis.slices import slice_table
 from brittle.analysis.withholding import WITHHELD
 from brittle.core.naming import printable
 from brittle.report.checks import tally
 from brittle.report.formats import Table
 from brittle.report.scorecard import scorecard_table
 from brittle.report.sections import sections
+from brittle.report.slices import slice_sections
 from brittle.store.manifest import Note
 
 GAP = 3  # between columns
@@ -25,7 +28,8 @@ GAP = 3  # between columns
 
 def print_results(analysis: Analysis, console: Console) -> None:
     print_table(scorecard_table(analysis), console)
-    for section in sections(analysis):
+    by_slice = [s for s in slice_sections(analysis, slice_table(analysis)) if s.key == "slices"]
+    for section in (*sections(analysis), *by_slice):
         for table in section.tables:
             print_table(table, console)
     found = rankings(analysis)
@@ -47,6 +51,13 @@ def print_results(analysis: Analysis, console: Console) -> None:
         console.print(
             Text(" ").join([Text(ranking.headline, "bold"), *map(Text, rest)]), soft_wrap=True
         )
+    decision = decide(analysis)
+    if decision.headline:
+        rest = [*decision.reasons, *decision.costs]
+        choice = Text(" ").join([Text(decision.headline, "bold"), *map(Text, rest)])
+        console.print(Text("\n") + choice, soft_wrap=True)
+    for weakness in decision.weaknesses:
+        console.print(Text(printable(weakness)), soft_wrap=True)
 
 
 def print_notes(notes: Iterable[Note], console: Console) -> None:

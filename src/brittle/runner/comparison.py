@@ -7,7 +7,6 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from brittle.analysis.analyse import Analysis, analyse
-from brittle.analysis.mistakes import differing_images
 from brittle.config.settings import Settings
 from brittle.core.errors import BrittleError
 from brittle.core.generators import randomness_restored
@@ -17,14 +16,15 @@ from brittle.runner.cache import ModelCache
 from brittle.runner.dispatch import Dispatcher, Pool
 from brittle.runner.larger_radii import until_a_model_falls
 from brittle.runner.local import run_locally
+from brittle.runner.pictures import save_pictures
 from brittle.runner.preflight.prepare import plan, prepare, register
 from brittle.runner.processes import ProcessPool
 from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule
 from brittle.store.files import MemoryFiles, locked
 from brittle.store.run import RunStore
-from brittle.store.thumbnails import add_thumbnails, stored_thumbnails
 from brittle.studies.context import RunContext
+from brittle.studies.measurement import Measurement
 
 
 def run_comparison(settings: Settings, progress: bool, report: bool = True) -> Analysis:
@@ -34,10 +34,10 @@ def run_comparison(settings: Settings, progress: bool, report: bool = True) -> A
     generators = randomness_restored(torch.device("cpu"))  # libraries draw too, as Rich does
     with generators, folder as files, Display(progress) as display, _old_objects_frozen():
         store = RunStore(files, str(settings.out or "this run"))
-        context = execute(settings, store, display)
+        context, measurements = execute(settings, store, display)
         analysis = analyse(store)
-        if settings.out:
-            _save_thumbnails(analysis, context)
+        if context.keeps_pictures:
+            save_pictures(analysis, context, measurements)
         if settings.out and report:
             display.status("Writing the report")
             write_report(analysis, store)
@@ -57,7 +57,9 @@ def _old_objects_frozen() -> Iterator[None]:
         gc.unfreeze()
 
 
-def execute(settings: Settings, store: RunStore, display: Display) -> RunContext:
+def execute(
+    settings: Settings, store: RunStore, display: Display
+) -> tuple[RunContext, list[Measurement]]:
     planned = plan(settings, store)
     device, cache, workers = choose_device(settings.device), ModelCache(settings.models), None
     if settings.distributed:
@@ -74,7 +76,7 @@ def execute(settings: Settings, store: RunStore, display: Display) -> RunContext
                 workers.run(schedule)
             else:
                 run_locally(schedule, cache, device)
-    return context
+    return context, measurements
 
 
 def _pool(settings: Settings) -> Pool:
@@ -83,10 +85,3 @@ def _pool(settings: Settings) -> Pool:
 
         return RayPool(settings.cluster, settings.workers, settings.device)
     return ProcessPool(settings.workers or 1, settings.device)
-
-
-def _save_thumbnails(analysis: Analysis, context: RunContext) -> None:
-    pictured = {differing.image for differing in differing_images(analysis)}
-    lacking = pictured - stored_thumbnails(context.store).keys()
-    if items := [item for item in context.items if item.id in lacking]:
-        add_thumbnails(context.store, {item.id: context.reader.one(item).numpy() for item in items})

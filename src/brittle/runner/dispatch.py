@@ -137,7 +137,8 @@ class Dispatcher:
 
     def _send(self, pending: PendingTask, task: Task, context: RunContext) -> None:
         items = list(dict.fromkeys([*task.items, *task.starting_items]))
-        with closing(ReadAhead(context.reader, items, len(items))) as read:
+        reader = pending.scheduled.measurement.reader(context)
+        with closing(ReadAhead(reader, items, len(items))) as read:
             pixels = {item: its.numpy() for item, its in zip(items, read(items), strict=True)}
         worker = max(self.idle, key=lambda worker: self.holds[worker] == task.model)
         model = None if self.holds[worker] == task.model else self._model(task.model, context)

@@ -110,7 +110,7 @@ def _work(
         return counted
 
     # Sample only the images that have their inputs: earlier results, or another model's pixels.
-    unready = set(skipped[first.model, Phase.CLEAN])
+    unready = set() if phase is Phase.CLEAN else set(skipped[first.model, Phase.CLEAN])
     if phase is Phase.REFINE:
         unready |= skipped[first.model, Phase.ATTACK]
     elif phase is Phase.SHARED:
@@ -180,7 +180,7 @@ def _time_once(
     limit = inf if task.phase is Phase.CLEAN else CUT_OFF  # every other study needs clean records
     task = measurement.load(context, task)
     with (
-        with_pixels(task, context.reader, loaded) as task,
+        with_pixels(task, measurement.reader(context), loaded) as task,
         closing(measurement.save(context, task, task.run(loaded, task))) as progress,
     ):
         for finished in progress:

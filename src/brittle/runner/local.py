@@ -31,7 +31,8 @@ def run_locally(schedule: Schedule, cache: ModelCache, device: torch.device) -> 
 
 
 def _run(schedule: Schedule, scheduled: Scheduled, loaded: LoadedModel) -> None:
-    with with_pixels(schedule.load(*scheduled), schedule.context.reader, loaded) as task:
+    reader = scheduled.measurement.reader(schedule.context)
+    with with_pixels(schedule.load(*scheduled), reader, loaded) as task:
         schedule.save(scheduled.measurement, task, task.run(loaded, task))
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from brittle.core.naming import file_stem
+from brittle.core.paths import last_name
 from brittle.store.files import Files, parsed
 
 Values = dict[str, Any]
@@ -186,6 +187,7 @@ def _is_quick_pgd(entry: Values) -> bool:
 
 def _manifest(old: Values) -> Values:
     data = old["data"]
+    data["name"] = last_name(data["name"])
     if data.get("bit_depth", 0) == 0:
         data |= {"bit_depth": 16, "depth_unchecked": True}
     models = {name: _model(model) for name, model in old["models"].items()}
@@ -199,7 +201,7 @@ def _manifest(old: Values) -> Values:
 
 def _model(old: Values) -> Values:
     model = {MODEL_KEYS.get(key, key): value for key, value in old.items()}
-    model |= {"notes": [], "checks": [], "remedies": {}}
+    model |= {"notes": [], "checks": [], "remedies": {}, "origin": last_name(old["origin"])}
     for note in old["notes"]:
         if name := note.get("check") or note.get("caution"):
             # Its first sentence says what was found. The rest is advice for an earlier release.

@@ -25,7 +25,14 @@ def supersede_model(store: RunStore, manifest: Manifest, model: str) -> None:
     # A stem ends in a digest of the name, so it is in no other model's file names.
     names = [
         name
-        for folder in ("records", "examples", "adversarial", "searches", "perturbations")
+        for folder in (
+            "records",
+            "examples",
+            "adversarial",
+            "searches",
+            "perturbations",
+            "pictures",
+        )
         for name in store.files.list(folder, deep=True)
         if file_stem(model) in name
     ]
@@ -63,7 +70,7 @@ def _files_of(store: RunStore, entry: MeasurementEntry) -> list[str]:
     starts += [f"examples/{stem}-{entry.study}-{entry.norm}-" for stem in stems]
     listed = store.files.list("records") + store.files.list("examples")
     names = [name for name in listed if name.startswith(tuple(starts))]
-    folders = [f"adversarial/{entry.key}", f"searches/{entry.key}"]
+    folders = [f"adversarial/{entry.key}", f"searches/{entry.key}", f"pictures/{entry.key}"]
     if entry.kind in ("transfer", "universal"):
         folders.append(f"perturbations/{entry.kind}")
     return names + [name for folder in folders for name in store.files.list(folder, deep=True)]

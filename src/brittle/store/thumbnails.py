@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from PIL import Image
 
+from brittle.store.pictures import to_image
 from brittle.store.run import RunStore
 
 FILE, SIDE = "thumbnails.parquet", 128
@@ -16,11 +16,7 @@ THUMBNAILS = pa.schema({"image": pa.string(), "png": pa.binary()})
 
 def png(pixels: NDArray[np.floating], side: int | None = None) -> bytes:
     """Encode channels × height × width pixels, shrunk to fit `side` if that is given."""
-    levels = np.round(255 * pixels.clip(0, 1)).astype(np.uint8)
-    image = Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
-    if side:
-        image.thumbnail((side, side))
-    image.save(content := io.BytesIO(), "png")
+    to_image(pixels, side).save(content := io.BytesIO(), "png")
     return content.getvalue()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 from brittle.config.settings import Settings
 from brittle.core.access import Access
@@ -38,6 +38,11 @@ class ModelInfo:
     first_records: list[Record] = field(default_factory=list)  # clean ones, not yet saved
 
 
+class ImageSet(NamedTuple):
+    reader: PixelReader
+    items: list[Item]  # this command's, in the run's order
+
+
 @dataclass
 class RunContext:
     settings: Settings
@@ -48,6 +53,9 @@ class RunContext:
     models: dict[str, ModelInfo] = field(default_factory=dict)
     auto_eps: dict[str, list[float]] = field(default_factory=dict)  # if the command asked for that
     gone: list[str] = field(default_factory=list)  # groups' members that have lost their files
+    shifts: dict[str, ImageSet] = field(default_factory=dict)  # by their measurements' keys
+    keeps_pictures: bool = False
+    cache: dict[Item, Any] = field(default_factory=dict)  # of the conditions that are being shown
     hardware: str = ""  # that the tasks run on
     on_gpus: bool = False
     workers: int = 1
@@ -109,6 +117,6 @@ class RunContext:
 
     def samples(self, model: str, items: Sequence[Item]) -> list[Sample]:
         """The images with the labels and predictions of the model's clean records."""
-        rows = self.records(model, "clean", items, ["image", "label", "prediction"])
-        clean = {row["image"]: (row["label"], row["prediction"]) for row in rows}
+        rows = self.records(model, "clean", items, ["image", "label", "prediction", "confidence"])
+        clean = {image: answer for image, *answer in map(dict.values, rows)}
         return [Sample(item, *clean[item.id]) for item in items]

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,13 +24,13 @@ from brittle.data.stream import THREADS
 from brittle.distortions.alexnet import ALEXNET_ERRORS, EXTRA, STANDARD
 from brittle.distortions.corruptions import corrupt
 from brittle.studies.base import Study, StudyConfig
+from brittle.studies.conditions import Generated, cached
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement, Shape, ShapedConditions, under_conditions
-from brittle.studies.perturbed import Distortion, Perturb, distort, evaluate
-from brittle.studies.task import Phase, Task
+from brittle.studies.perturbed import Distortion, evaluate
+from brittle.studies.task import Task
 
 GROUPS = {"standard": STANDARD, "extra": EXTRA, "all": tuple(ALEXNET_ERRORS)}
-Cache = dict[Item, dict[str, Tensor]]  # 8-bit pixels, by image and condition
 
 
 class CorruptionOptions(Options):
@@ -88,50 +88,16 @@ class CorruptionsStudy(Study):
         if folders:
             paths = {condition: folders[condition] for condition in present}
             return [Released(description=description, passes=len(paths), paths=paths)]
-        return [Generated(**vars(under_conditions(description, conditions)), conditions=conditions)]
-
-
-@dataclass(kw_only=True)
-class Generated(Measurement):
-    """Corrupting is slow, so a round of images at a time is made once and shown to every model."""
-
-    conditions: dict[str, Distortion]
-    cache: Cache = field(default_factory=dict)
-
-    def tasks(self, context: RunContext) -> Iterator[Task]:
-        models = list(context.models)
-        # Workers make their own images: that is quicker than sending them.
-        if len(models) == 1 or context.settings.distributed:
-            yield from super().tasks(context)
-            return
-        pending = {
-            model: {item for items, _ in context.pending(self.description, model) for item in items}
-            for model in models
-        }
-        wanted = (item for item in context.items if any(item in its for its in pending.values()))
-        for images in context.split(wanted, len(self.conditions)):
-            models.reverse()  # the last model of a round is still loaded for the next
-            for model in models:
-                if items := [item for item in images if item in pending[model]]:
-                    yield self.task(model, items, phase=Phase.SHARED)
-
-    def load(self, context: RunContext, task: Task) -> Task:
-        if task.phase is Phase.SHARED:
-            if len(self.cache.keys() | set(task.items)) > context.capacity(len(self.conditions)):
-                self.cache.clear()
-            task = replace(task, run=partial(evaluate, _cached(self.conditions, self.cache)))
-        return super().load(context, task)
+        return [Generated(**vars(under_conditions(description, conditions)))]
 
 
 @dataclass(kw_only=True)
 class Released(ShapedConditions):
     paths: dict[str, Path]  # of each condition's folder or array
-    conditions: dict[str, Distortion] = field(init=False)
 
     def set_shape(self, shape: Shape) -> None:
         space = ImageSpace(shape, 1.0)
-        self.conditions = {name: _released(path, name, space) for name, path in self.paths.items()}
-        self.use(self.conditions)
+        self.use({name: _released(path, name, space) for name, path in self.paths.items()})
 
     def validate(self, context: RunContext) -> None:
         if not (folders := released_folders(context.reader.source.name)):
@@ -153,23 +119,10 @@ class Released(ShapedConditions):
         task = super().load(context, task)
         if not context.settings.distributed:
             return task
-        perturb = _cached(self.conditions, {})
+        perturb = cached(self.conditions, {})
         for _ in perturb(task, task.samples, torch.empty(len(task.samples))):
             pass  # the files are read here, since a worker may not have them
         return replace(task, run=partial(evaluate, perturb))
-
-
-def _cached(conditions: dict[str, Distortion], cache: Cache) -> Perturb:
-    """Like `distort`, but each image is made only if it isn't in the cache."""
-
-    def once(name: str, items: Sequence[Item], clean: Tensor, seeds: Tensor) -> Tensor:
-        if new := [row for row, item in enumerate(items) if name not in cache.setdefault(item, {})]:
-            pixels = conditions[name]([items[row] for row in new], clean[new], seeds[new])
-            for row, levels in zip(new, (255 * pixels).round().to("cpu", torch.uint8), strict=True):
-                cache[items[row]][name] = levels
-        return torch.stack([cache[item][name] for item in items]).to(clean.device) / 255
-
-    return partial(distort, {name: partial(once, name) for name in conditions})
 
 
 def _names(written: Sequence[str]) -> list[str]:

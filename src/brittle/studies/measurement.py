@@ -8,14 +8,18 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from torch import Tensor
+
 from brittle.core.access import Access
 from brittle.core.errors import BrittleError
 from brittle.core.records import Description, Record, SearchPrecision
 from brittle.data.source import Item
+from brittle.data.stream import PixelReader
 from brittle.store.examples import offer_example
 from brittle.store.manifest import MeasurementEntry
+from brittle.store.pictures import ATTACKED
 from brittle.studies.context import RunContext
-from brittle.studies.perturbed import Distortion, Perturb, distort, evaluate
+from brittle.studies.perturbed import Distortion, Perturb, condition_seeds, distort, evaluate
 from brittle.studies.targets import aimed, check_target
 from brittle.studies.task import Cost, Phase, Run, Task
 
@@ -46,6 +50,11 @@ class Measurement:
     may_add_radii: bool = False  # the user gave none, and larger ones would show more
     keep_starts: bool = False  # `strong` goes on from where its searches end
     half_precision_epsilons: Sequence[float] = ()  # the radii at which it may use fp16 or bf16
+    conditions: Mapping[str, Distortion] = field(default_factory=dict)  # if it has any, by name
+
+    def reader(self, context: RunContext) -> PixelReader:
+        """Where its tasks' images are read from."""
+        return context.reader
 
     def set_shape(self, shape: Shape) -> None:
         """Settle what depends on the images' shape, which is unknown when a command is planned."""
@@ -115,7 +124,8 @@ class Measurement:
             seed=settings.seed,
             search_precision=SearchPrecision() if settings.protocol == "paper" else chosen,
             export=settings.export,
-            keep_examples=bool(settings.out),
+            keep_examples=context.keeps_pictures,
+            pictured={item.id for item in context.items[:ATTACKED]},
             keep_starts=self.keep_starts,
         )
         return aimed(task, self.description.target, context) if self.description.target else task
@@ -148,6 +158,11 @@ class Measurement:
         finally:
             flush()
 
+    def pixels(self, context: RunContext, item: Item, condition: str) -> Tensor:
+        """An image as the models saw it under one of the conditions."""
+        seeds = condition_seeds(context.settings.seed, self.description.key, condition, [item])
+        return self.conditions[condition]([item], context.reader.one(item)[None], seeds)[0]
+
     def total_passes(self, images: int, models: int) -> float:
         """An estimate of one model's whole cost, for a dry run."""
         return images * self.passes
@@ -156,7 +171,9 @@ class Measurement:
 def under_conditions(description: Description, conditions: Mapping[str, Distortion]) -> Measurement:
     """The measurement that classifies each image under each condition."""
     run = partial(evaluate, partial(distort, conditions))
-    return Measurement(description=description, run=run, passes=len(conditions))
+    return Measurement(
+        description=description, run=run, passes=len(conditions), conditions=conditions
+    )
 
 
 @dataclass(kw_only=True)
@@ -167,7 +184,7 @@ class ShapedConditions(Measurement):
 
     def use(self, conditions: Mapping[str, Distortion]) -> None:
         ready = under_conditions(self.description, conditions)
-        self.run, self.passes = ready.run, ready.passes
+        self.run, self.passes, self.conditions = ready.run, ready.passes, conditions
 
 
 @dataclass(kw_only=True)

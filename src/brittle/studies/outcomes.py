@@ -12,6 +12,7 @@ from brittle.attacks.search import Result
 from brittle.core.naming import file_stem
 from brittle.core.records import TRACE_MARKS, Example, ImageResult, Record, Status
 from brittle.engine.rows import Image
+from brittle.store.pictures import attacked_file, jpeg
 from brittle.studies.task import Sample, Task
 
 
@@ -54,13 +55,16 @@ def add_files(
         made.files[file] = content.getvalue()
     if task.keep_examples and made.example is None:
         made.example = Example(record, image.pixels.numpy(), result.pixels.cpu().numpy())
+        if image.id in task.pictured:
+            file = attacked_file(task.description.key, task.model, image.id, record.eps)
+            made.files[file] = jpeg(made.example.adversarial)
     return record
 
 
 def to_record(task: Task, sample: Sample, radius: float, result: Result) -> Record:
-    description, prediction = task.description, result.prediction
+    description, prediction, confidence = task.description, result.prediction, result.confidence
     if prediction is None and result.status in (Status.OK, Status.NOT_FOUND):
-        prediction = sample.clean_prediction
+        prediction, confidence = sample.clean_prediction, sample.clean_confidence
     correct = None if prediction is None else prediction == sample.label
     was_right = sample.clean_prediction == sample.label
     answers: Sequence[int | None] = result.drawn or [prediction]
@@ -87,6 +91,7 @@ def to_record(task: Task, sample: Sample, radius: float, result: Result) -> Reco
         expected_accuracy=answers.count(sample.label) / len(answers) if result.drawn else None,
         selection_score=result.selection_score,
         effort=description.effort,
+        confidence=confidence,
     )
     if not (description.counted and math.isinf(radius) and result.trace):
         return record

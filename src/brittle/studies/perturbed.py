@@ -76,5 +76,9 @@ def distort(
     """Yield the images under each condition, with a seed for each image and condition."""
     items = [sample.item for sample in samples]
     for name, distortion in conditions.items():
-        seeds = [keyed_seed(task.seed, task.description.key, name, item.id) for item in items]
-        yield Perturbed(distortion(items, clean, torch.tensor(seeds, device=clean.device)), name)
+        seeds = condition_seeds(task.seed, task.description.key, name, items)
+        yield Perturbed(distortion(items, clean, seeds.to(clean.device)), name)
+
+
+def condition_seeds(seed: int, key: str, condition: str, items: Sequence[Item]) -> Tensor:
+    return torch.tensor([keyed_seed(seed, key, condition, item.id) for item in items])

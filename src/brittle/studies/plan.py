@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from itertools import chain
+from itertools import chain, starmap
 
 from brittle.attacks import OWN_NORM
 from brittle.attacks.base import Attack
@@ -11,6 +11,7 @@ from brittle.config.settings import Settings
 from brittle.core.errors import BrittleError, did_you_mean
 from brittle.core.fingerprints import code_fingerprint
 from brittle.core.radii import NORMS, parse_radii
+from brittle.core.records import SHIFTS, TRANSFORMS
 from brittle.data.source import Source
 from brittle.store.manifest import MeasurementEntry
 from brittle.studies import PRESETS, STUDIES
@@ -18,8 +19,11 @@ from brittle.studies.attack import AttackStudy
 from brittle.studies.base import Study, StudyConfig
 from brittle.studies.measurement import Measurement
 from brittle.studies.pgd import QUICK
+from brittle.studies.shifts import shift_measurement
+from brittle.studies.transforms import transform_measurement
 
 RESERVED = {*STUDIES, *PRESETS, QUICK, "worst_case", "union", "spatial_fill", "toy", "paper"}
+RESERVED |= {TRANSFORMS, SHIFTS}
 PGD_CONTROLS = {"restarts", "step_size", "loss"}  # with any of these, a preset's PGD is not quick
 OWN_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")  # it becomes part of file names
 
@@ -75,6 +79,8 @@ def plan_measurements(
     for name in names:
         for measurement in planned[name]:
             measurement.description.settings.setdefault("revision", studies[name].revision)
+    own = [*starmap(transform_measurement, settings.transforms.items())]
+    own += map(shift_measurement, settings.shifts)
     keys = {measurement.description.key for measurement in measurements}
     for quick in (m for m in measurements if m.description.study == QUICK):
         quick.keep_starts = f"strong-{quick.description.norm}" in keys
@@ -82,7 +88,13 @@ def plan_measurements(
         _check_radii_are_used(each, measurements)
     if settings.target and not any(m.description.target for m in measurements):
         raise BrittleError("--target reaches no attack of this run. Leave it out, or add one.")
-    return measurements
+    exports = (m.description.settings.get("export") for m in measurements)
+    if settings.export and settings.export not in exports:
+        raise BrittleError(
+            "--export saves the examples of attacks such as fgsm, pgd and strong, and this run has "
+            "none. Leave it out: images.html shows the images that the models got wrong."
+        )
+    return measurements + own
 
 
 def _in_each_norm(study: Study, config: StudyConfig) -> list[Measurement]:

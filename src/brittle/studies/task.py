@@ -1,7 +1,7 @@
 """A task: work that needs only one model and some images, so that any process can run it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -54,6 +54,7 @@ class Sample:
     item: Item
     label: int | None  # None if there are no labels and no clean prediction stands in yet
     clean_prediction: int | None = None  # None before the clean study, or if that gave NaN
+    clean_confidence: float | None = None
     target: int | None = None
 
     @property
@@ -85,6 +86,7 @@ class Task:
     search_precision: SearchPrecision = field(default_factory=SearchPrecision)
     export: str | None = None
     keep_examples: bool = False
+    pictured: Collection[str] = ()  # the images whose adversarial examples get a picture
     keep_starts: bool = False  # another study goes on from where its searches end
     read: Read = field(default=lambda _: [])  # given by the process that runs it
 

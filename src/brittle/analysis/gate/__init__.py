@@ -7,7 +7,7 @@ from pathlib import Path
 from brittle.analysis.gate import baseline, thresholds
 from brittle.analysis.gate.checks import Check, MissingResults
 from brittle.analysis.gate.distrust import is_fit, trust_checks
-from brittle.analysis.gate.points import Run, on_more_images, open_run, select
+from brittle.analysis.gate.points import Run, in_slice, on_more_images, open_run, select
 from brittle.analysis.gate.rules import Rule
 from brittle.core.errors import BrittleError, did_you_mean
 
@@ -35,7 +35,8 @@ def _apply(rule: Rule, run: Run, opened: Callable[[Path], Run]) -> Iterator[Chec
         points = [point for point in points if is_fit(run, point, rule.allow)]
         for point in (*points, *on_more_images(run, points)):
             if is_fit(run, point, rule.allow):
-                yield thresholds.min_accuracy(point, rule.min_accuracy, rule.confident)
+                narrowed = in_slice(point, run, rule.slice)
+                yield thresholds.min_accuracy(narrowed, rule.min_accuracy, rule.confident)
     if rule.against:
         yield from _against(rule, run, opened(rule.against))
 
@@ -51,4 +52,5 @@ def _against(rule: Rule, run: Run, old: Run) -> Iterator[Check]:
     yield from trust_checks(old, [before for _, before in pairs], rule.allow, f"In {old.folder}: ")
     for now, before in pairs:
         if is_fit(run, now, rule.allow) and is_fit(old, before, rule.allow):
+            now, before = (in_slice(point, run, rule.slice) for point in (now, before))
             yield thresholds.max_drop(now, before, rule.max_drop, rule.confident, old.folder)

@@ -14,11 +14,12 @@ from brittle.analysis.gate.points import (
     clean_point,
     corruption_cells,
     corruption_point,
+    named_point,
     union_point,
 )
 from brittle.analysis.gate.rules import Rule
 from brittle.core.errors import some_of
-from brittle.core.records import UNION, Description
+from brittle.core.records import SHIFTS, TRANSFORMS, UNION, Description
 
 SHARED = 0.9  # the share of the earlier run's images that this run must have too
 Pair = tuple[Point, Point]  # now and before, on the same images
@@ -33,6 +34,8 @@ def studies(rule: Rule, run: Run, old: Run) -> list[str]:
         "worst_case": rule.attack_norm or run.analysis.worst_cases or old.analysis.worst_cases,
         UNION: not rule.attack_norm and (run.analysis.unions or old.analysis.unions),
         "corruptions": run.corruptions or old.corruptions,
+        TRANSFORMS: run.named(TRANSFORMS) or old.named(TRANSFORMS),
+        SHIFTS: (run.named(SHIFTS) or old.named(SHIFTS)) and not (rule.slice or rule.class_name),
     }
     return [study for study, is_there in present.items() if is_there]
 
@@ -47,8 +50,11 @@ def paired(
     if attacked and lacking and not rule.attack_norm:
         norms = some_of(lacking)
         raise MissingResults(f"Only {old.folder} has attacks in {norms}. Choose with --norm.")
-    shared = pd.Index([entry.image for entry in set(run.images) & set(old.images)])
-    pairs = [_pair(point, run, old, shared) for point in points]
+    for study in {point.description.study for point in points} & {TRANSFORMS, SHIFTS}:
+        is_narrowed = rule.transform or rule.shift or rule.corruption
+        if not is_narrowed and (gone := sorted(old.named(study).keys() - run.named(study).keys())):
+            raise MissingResults(f"Only {old.folder} has the {study} {some_of(gone)}.")
+    pairs, shared = [_pair(point, run, old) for point in points], {*run.images} & {*old.images}
     if len(shared) < len(old.images):
         text = f"This run has only {len(shared)} of the {len(old.images)} images of {old.folder}."
         return pairs, [Check(result="warn", text=text)]
@@ -79,8 +85,10 @@ def _check_same_images(run: Run, old: Run) -> None:
         raise MissingResults(f"Only one of this run and {old.folder} has --restrict-classes.")
 
 
-def _pair(point: Point, run: Run, old: Run, shared: pd.Index) -> Pair:
+def _pair(point: Point, run: Run, old: Run) -> Pair:
     before = _earlier(point, run, old)
+    same = set(run.images_in(point.description)) & set(old.images_in(before.description))
+    shared = pd.Index([entry.image for entry in same])
     if point.class_name:
         before = before.of_class(point.class_name, old.images_of(point.class_name))
     images = before.right.index.intersection(point.right.index).intersection(shared)
@@ -106,6 +114,12 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
 
     if point.description.kind == "clean":
         return clean_point(old, model)
+
+    if name := point.description.condition:
+        found = named_point(old, model, point.description.study, name)
+        if found.description.settings != point.description.settings:
+            raise _met_other(f"code for {name}", model, old)
+        return found
 
     if point.radius is None:
         if _corruptions(run, point.model, point) != _corruptions(old, model, point):

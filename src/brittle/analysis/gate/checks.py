@@ -24,13 +24,16 @@ class Check(BaseModel):
     reason: Reason | None = None  # why it failed, or why a pass shows little
     text: str
     # The rest is set if the check is of a number.
-    subject: str | None = None  # the next six, in words
+    subject: str | None = None  # the next fields, in words
     model: str | None = None
     study: str | None = None
     norm: str | None = None
     eps: float | None = None
     corruption: str | None = None
     class_name: str | None = Field(default=None, serialization_alias="class")
+    transform: str | None = None
+    shift: str | None = None
+    slice: str | None = None
     metric: Literal["accuracy", "change"] | None = None
     value: float | None = None
     low: float | None = None

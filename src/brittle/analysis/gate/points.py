@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ from brittle.analysis.analyse import Analysis, analyse
 from brittle.analysis.curves import Curve, attacks_at
 from brittle.analysis.gate.checks import MissingResults
 from brittle.analysis.gate.rules import Rule
-from brittle.analysis.grids import Cell, Grid
+from brittle.analysis.grids import Cell, Grid, family
 from brittle.analysis.union import threats_of
-from brittle.core.errors import did_you_mean, some_of
+from brittle.core.errors import BrittleError, did_you_mean, some_of
 from brittle.core.radii import format_radius, parse_radii
-from brittle.core.records import UNION, Description
+from brittle.core.records import SHIFTS, TRANSFORMS, UNION, Description
+from brittle.distortions.alexnet import ALEXNET_ERRORS
 from brittle.store.files import DiskFiles
 from brittle.store.run import ImageEntry, RunStore
 
@@ -37,9 +39,17 @@ class Run:
 
     @property
     def images(self) -> list[ImageEntry]:
-        """The images that the analysis counts."""
-        counted = set(self.analysis.images)
-        return [entry for entry in self.analysis.duplicates.entries if entry.image in counted]
+        """The run's own images that the analysis counts."""
+        return self.images_in(self.analysis.clean.description)
+
+    def images_in(self, description: Description) -> list[ImageEntry]:
+        images = self.analysis.records.images(description)
+        return list(compress(images.entries, images.is_first))
+
+    def named(self, study: str) -> dict[str, Grid]:
+        """The transforms, or the shifted test sets, by their names."""
+        grids = (grid for grid in self.analysis.grids if grid.description.study == study)
+        return {grid.description.condition: grid for grid in grids}
 
     @property
     def corruptions(self) -> Grid | None:
@@ -74,6 +84,7 @@ class Point:
     radius: float | None = None
     corruption: str | None = None
     class_name: str | None = None
+    slice: str | None = None
     threats: tuple["Point", ...] = ()  # the worst cases that it is the union of
 
     def __str__(self) -> str:
@@ -81,7 +92,7 @@ class Point:
         if self.radius is not None:
             what += f" {format_radius(self.radius, self.description.norm)}"
         in_class = self.class_name and f"class {self.class_name}"
-        return ", ".join(filter(None, [self.model, what, self.corruption, in_class]))
+        return ", ".join(filter(None, [self.model, what, self.corruption, in_class, self.slice]))
 
     @property
     def worst_cases(self) -> tuple["Point", ...]:
@@ -105,8 +116,13 @@ def select(run: Run, rule: Rule, studies: Sequence[str]) -> list[Point]:
     points: list[Point] = []
     for study in studies:
         for model in run.models(rule.model):
-            if study == "clean":
+            if study in (TRANSFORMS, SHIFTS):
+                names = [name] if (name := rule.transform or rule.shift) else run.named(study)
+                points += [named_point(run, model, study, name) for name in names or [""]]
+            elif study == "clean":
                 points.append(clean_point(run, model))
+            elif study == "corruptions" and _names_a_transform(run, rule):
+                points.append(named_point(run, model, TRANSFORMS, rule.corruption or ""))
             elif study == "corruptions":
                 points.append(corruption_point(run, model, rule.corruption))
             elif study == UNION:
@@ -121,6 +137,47 @@ def select(run: Run, rule: Rule, studies: Sequence[str]) -> list[Point]:
         if point.right.empty:
             raise MissingResults(f"{point}: no image of this class has a result.")
     return points
+
+
+def _names_a_transform(run: Run, rule: Rule) -> bool:
+    """Whether --corruption names one of the user's own. An unknown name is refused."""
+    own, name = run.named(TRANSFORMS), rule.corruption
+    if name and name not in (*own, *ALEXNET_ERRORS):
+        hint = did_you_mean(name, [*own, *ALEXNET_ERRORS])
+        raise BrittleError(f"There is no corruption {name!r}.{hint}")
+    cells = run.corruptions.cells if run.corruptions else []
+    return name in own and name not in map(family, cells)
+
+
+def in_slice(point: Point, run: Run, written: str | None) -> Point:
+    """Narrow the point to a slice of the run that is written as COLUMN=VALUE, if one is given."""
+    if written is None:
+        return point
+    column, _, value = written.partition("=")
+    try:
+        by, slices = run.analysis.slicing.cut(column)
+    except BrittleError as error:
+        raise MissingResults(f"In {run.folder}: {error}") from None
+    if (value := value.strip()) not in (names := list(slices.cat.categories)):
+        raise MissingResults(
+            f"{run.folder} has no slice {by}={value}. Those of {by} are: {some_of(names, 20)}."
+        )
+    narrowed = point.right[point.right.index.isin(slices.index[slices == value])]
+    if narrowed.empty:
+        raise MissingResults(f"{point}: no image of the slice {by}={value} has a result.")
+    return replace(point, right=narrowed, slice=f"{by}={value}")
+
+
+def named_point(run: Run, model: str, study: str, name: str) -> Point:
+    """The model's accuracy under one transform, or on one shifted test set."""
+    grids, kind = run.named(study), study.removesuffix("s")
+    if name not in grids or model not in grids[name].models:
+        what = f"the {kind} {name}" if name else f"any {kind}"
+        raise MissingResults(
+            f"{model} has no results for {what} in {run.folder}.{did_you_mean(name, grids)} "
+            f"Add it with brittle compare --{kind}."
+        )
+    return Point(model, grids[name].description, grids[name].models[model][grids[name].overall])
 
 
 def clean_point(run: Run, model: str) -> Point:

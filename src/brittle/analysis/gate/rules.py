@@ -9,9 +9,8 @@ from pydantic import BeforeValidator, Field
 from brittle.analysis.gate.checks import MisplacedRule
 from brittle.config.options import Commas, Options
 from brittle.config.settings import Settings, read_config
-from brittle.core.errors import BrittleError, did_you_mean
+from brittle.core.errors import BrittleError
 from brittle.core.radii import Norm, parse_radii
-from brittle.distortions.alexnet import ALEXNET_ERRORS
 
 ALLOWABLE = (
     *("randomised", "scores", "masked_gradient", "surrogate"),
@@ -20,6 +19,7 @@ ALLOWABLE = (
     *("invalid", "unmet", "no_gradient", "targeted", "weak_attacks", "unlabelled"),
 )
 BESIDE_A_FILE = ("against", "model", "allow", "confident")  # the flags that reach its rules
+NAMED = ("corruption", "transform", "shift")  # each names one part of a study
 TESTS = {"min_accuracy", "max_drop", "against"}  # a table with any of these is a rule
 
 
@@ -39,11 +39,16 @@ class Rule(Options):
     against: Path | None = None
     max_drop: Annotated[float, BeforeValidator(_not_a_switch)] = Field(0.05, ge=0, lt=1)
     model: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    study: Literal["clean", "worst_case", "union", "corruptions"] = "worst_case"
+    study: Literal["clean", "worst_case", "union", "corruptions", "transforms", "shifts"] = (
+        "worst_case"
+    )
     eps: Any = None
     norm: Norm | None = None
     corruption: str | None = Field(None, min_length=1)
     class_name: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
+    transform: str | None = Field(None, min_length=1)
+    shift: str | None = Field(None, min_length=1)
+    slice: str | None = None
     allow: Annotated[tuple[str, ...], Commas] = ()
 
     @property
@@ -59,8 +64,8 @@ class Rule(Options):
 def read_rule(written: Mapping[str, Any]) -> Rule:
     """Validate a rule, and refuse one in which a key would have no effect."""
     values = {"class_name" if key == "class" else key: value for key, value in written.items()}
-    if "corruption" in values:
-        values.setdefault("study", "corruptions")
+    for key in values.keys() & NAMED:
+        values.setdefault("study", f"{key}s")
     rule = Rule.read(values, also=("class",))
     if "max_drop" in values and rule.against is None:
         raise BrittleError("--max-drop needs --against, the earlier run that the fall is from.")
@@ -70,11 +75,15 @@ def read_rule(written: Mapping[str, Any]) -> Rule:
         raise BrittleError(f"--eps and --norm are for the worst case, not for {rule.study}.")
     if rule.eps is not None and rule.attack_norm:
         parse_radii(rule.eps, rule.attack_norm)
-    if rule.corruption and rule.study != "corruptions":
-        raise BrittleError(f"--corruption is for the study corruptions, not for {rule.study}.")
-    if rule.corruption and rule.corruption not in ALEXNET_ERRORS:
-        hint = did_you_mean(rule.corruption, ALEXNET_ERRORS)
-        raise BrittleError(f"There is no corruption {rule.corruption!r}.{hint}")
+    for key in NAMED:
+        if key in values and rule.study != f"{key}s":
+            raise BrittleError(f"--{key} is for the study {key}s, not for {rule.study}.")
+    if rule.slice is not None and not all(rule.slice.partition("=")):
+        raise BrittleError(
+            f"Write --slice as COLUMN=VALUE, such as camera=old, not {rule.slice!r}."
+        )
+    if rule.study == "shifts" and (rule.slice or rule.class_name):
+        raise BrittleError("--slice and --class are for the run's own images, not for a shift's.")
     for name in rule.allow:
         if name not in ALLOWABLE:
             raise BrittleError(f"--allow takes {', '.join(ALLOWABLE)}, not {name!r}.")

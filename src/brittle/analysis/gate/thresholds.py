@@ -8,6 +8,7 @@ from brittle.analysis.gate.checks import Check, Reason
 from brittle.analysis.gate.intervals import Values, lower_end, null_variance, sample_size
 from brittle.analysis.gate.points import Point
 from brittle.analysis.summary import Value, share
+from brittle.core.records import SHIFTS, TRANSFORMS
 
 TIE = 1e-9  # a mean this near its limit is on it
 TOO_LITTLE = "This pass rests on too little."
@@ -77,6 +78,7 @@ def _doubt(
     if high < required:
         return Doubt("worse", "The model is worse than the rule allows.")
     images = "images of this class" if point.class_name else "such images"
+    images = "images of this slice" if point.slice else images
     # To show that a mean is below its limit is to show that its negative is above.
     sides = (
         (least, required, "show that it is good enough"),
@@ -107,15 +109,19 @@ def _number(
 
 
 def _check(point: Point, passed: bool, text: str, **fields: Any) -> Check:
+    study, name = point.description.study, point.description.condition
     return Check(
         result="pass" if passed else "fail",
         text=f"{point}: {text}",
         subject=str(point),
         model=point.model,
-        study=point.description.study,
+        study=study,
         norm=point.description.norm or None,
         eps=point.radius,
         corruption=point.corruption,
         class_name=point.class_name,
+        transform=name if study == TRANSFORMS else None,
+        shift=name if study == SHIFTS else None,
+        slice=point.slice,
         **fields,
     )

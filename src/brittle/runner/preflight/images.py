@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from brittle.config.settings import Settings
 from brittle.core.errors import BrittleError, some_of
@@ -22,16 +22,22 @@ class Selection:
     entries: list[ImageEntry]  # the whole run's
     survey: Survey
     bit_depth: int | None
+    shifts: dict[str, list[ImageEntry]] = field(default_factory=dict)  # by their keys
 
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(self.entries).encode()).hexdigest()
 
 
-def select_images(source: Source, settings: Settings, store: RunStore) -> Selection:
-    stored = store.images()
-    if not stored and store.files.list("records"):
-        refuse(store.name, "whose images.parquet is gone, so its records can't be checked")
+def select_images(
+    source: Source, settings: Settings, store: RunStore, shift: str = ""
+) -> Selection:
+    """`shift` is the key of the measurement whose own images these are, if they are a shift's."""
+    stored = store.images(shift)
+    if not stored and (store.record_files(shift) if shift else store.files.list("records")):
+        gone = f"shifts/{shift}" if shift else "images"
+        refuse(store.name, f"whose {gone}.parquet is gone, so its records can't be checked")
     known = {entry.image: entry.digest for entry in stored}
+    source.keep_ids(known)
     by_id = {item.id: item for item in source.items}
     if others := [image for image in known if image in source.other_splits]:
         difference = f"on rows of another split than is read now ({some_of(others, 3)})"

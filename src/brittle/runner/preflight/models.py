@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from brittle.core.access import Access
 from brittle.core.errors import BrittleError, is_out_of_memory
 from brittle.core.generators import fixed_randomness
+from brittle.core.paths import last_name
 from brittle.core.records import Record
 from brittle.data.labels import LabelMap
 from brittle.diagnosis import Diagnosis
@@ -63,7 +64,7 @@ def examine(
             f"{checkpoint.std}. Give 'mean' and 'std' in its options to settle this."
         )
     entry = ModelEntry(
-        origin=checkpoint.origin,
+        origin=last_name(checkpoint.origin),
         fingerprint=fingerprint,
         probe=probe,
         parameters=sum(parameter.numel() for parameter in model.network.parameters()),
@@ -83,6 +84,7 @@ def examine(
         surrogate=checkpoint.surrogate,
         family=spec.family or _family_named(spec.group) or _family_of(model.network),
         group=spec.group or "",
+        reference=spec.reference or "",
         notes=[Note(text=text, model=model.name) for text in notes],
     )
     _time_inference(loaded, context, entry, pixels)

@@ -1,19 +1,24 @@
 """Checks a command against its data, its models and its folder, and then registers it there."""
 
 import logging
+import os
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from platform import python_version
 
 import torch
 
 from brittle.config.settings import Settings
 from brittle.core.access import Access
+from brittle.core.columns import CLASS_COLUMNS, column_named
 from brittle.core.errors import BrittleError
+from brittle.core.paths import without_folders
 from brittle.core.records import NOISE
 from brittle.data import open_source
 from brittle.data.choices import Choices
+from brittle.data.columns import storable
 from brittle.data.stream import PixelReader
 from brittle.runner.cache import ModelCache
 from brittle.runner.memory import retry_until_it_fits, set_up, trial_on
@@ -24,6 +29,7 @@ from brittle.runner.preflight.models import examine, try_clean
 from brittle.runner.preflight.radii import breaking_radii, spanning_radii
 from brittle.runner.preflight.recheck import recheck
 from brittle.runner.preflight.remedies import diagnose
+from brittle.runner.preflight.shifts import open_shift, try_shift
 from brittle.runner.preflight.space import (
     new_space,
     preprocessing_cost,
@@ -32,6 +38,7 @@ from brittle.runner.preflight.space import (
     wanted_by,
 )
 from brittle.runner.progress import Display
+from brittle.store import thumbnails
 from brittle.store.black_boxes import save_black_boxes
 from brittle.store.manifest import Check, DataEntry, Invocation, Manifest, Note
 from brittle.store.merging import (
@@ -42,11 +49,13 @@ from brittle.store.merging import (
     merge,
     refuse,
 )
-from brittle.store.run import RunStore
+from brittle.store.pictures import PICTURED
+from brittle.store.run import RECORDS, RunStore
 from brittle.store.superseding import supersede, supersede_model, without
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
 from brittle.studies.plan import check_source, plan_measurements
+from brittle.studies.shifts import Shifted
 from brittle.studies.task import LoadedModel
 
 logger = logging.getLogger(__name__)
@@ -101,6 +110,14 @@ def prepare(
 
     reader = PixelReader(source, space, selection.survey.digests, selection.survey)
     context = RunContext(settings, store, reader, selection.items, stored, gone=gone)
+    context.keeps_pictures = _keeps_pictures(settings, store)
+    _sliced_by(context)
+    shifts = [measurement for measurement in measurements if isinstance(measurement, Shifted)]
+    for shift in shifts:
+        name, key = shift.description.condition, shift.description.key
+        display.status(f"Checking the images of {name}")
+        context.shifts[key], its = open_shift(name, key, context, selection.bit_depth)
+        selection.shifts[key] = its.entries
     _validate(measurements, context)
     cache.trial = trial_on(reader.one(selection.items[0]), device, settings.batch_size)
     chosen = before.auto_eps if before else {}
@@ -108,6 +125,8 @@ def prepare(
     for name in settings.models:
         display.status(f"Trying {name} on clean images")
         loaded = _try_model(name, context, cache, device, measurements[0])
+        for shift in shifts:
+            retry_until_it_fits(partial(try_shift, shift, loaded, context), loaded)
         for norm in breaking if name in context.able(Access.GRADIENTS) else ():
             display.status(f"Finding the radii at which {name} falls")
             search = partial(breaking_radii, loaded, context, norm)
@@ -118,7 +137,9 @@ def prepare(
         chosen = chosen | {norm: spanning_radii(found, norm) for norm, found in breaking.items()}
         context.auto_eps = {norm: chosen[norm] for norm in settings.auto_norms}
         context.settings = settings.with_radii(context.auto_eps)
-        measurements = plan_measurements(context.settings, stored)  # now with their radii
+        with_radii = plan_measurements(context.settings, stored)
+        named = [each for each in measurements if each.description.condition]  # which have none
+        measurements = [each for each in with_radii if not each.description.condition] + named
         _validate(measurements, context)
     for measurement in measurements:
         measurement.check_models(context)
@@ -134,6 +155,33 @@ def prepare(
     return context, measurements, selection
 
 
+def _keeps_pictures(settings: Settings, store: RunStore) -> bool:
+    """Whether the command may store pictures. A folder that began with none never gets any."""
+    before = store.manifest()
+    if not (settings.no_pictures or (before and not before.pictures)):
+        return bool(settings.out)
+    if settings.export:
+        raise BrittleError("--export saves pictures, and this run has --no-pictures. Choose one.")
+    held = [f"{folder}/" for folder in PICTURED if store.files.list(folder, deep=True)]
+    if held := held + [name for name in [thumbnails.FILE] if store.files.has(name)]:
+        refuse(store.name, "that has stored pictures", f"delete {', '.join(held)} from it")
+    return False
+
+
+def _sliced_by(context: RunContext) -> list[str]:
+    """The columns that --by names, as the data spells them."""
+    source = context.reader.source
+    columns = [] if source.columns is None else list(source.columns)
+    classes = [*CLASS_COLUMNS, source.label_column] if source.labelled else []
+    known = list(dict.fromkeys(filter(None, [*columns, *classes])))
+    hint = (
+        "" if columns else "Only a label sheet, a parquet file or a DataFrame has further columns."
+    )
+    named = [column_named(name, known, hint) for name in context.settings.by]
+    free = next((name for name in CLASS_COLUMNS if name not in columns), "")
+    return list(dict.fromkeys(name if name in columns else free for name in named))
+
+
 def _validate(measurements: list[Measurement], context: RunContext) -> None:
     """Refuse measurements that don't suit the images, or disagree with the folder's."""
     for measurement in measurements:
@@ -147,9 +195,13 @@ def _fit(measurement: Measurement, context: RunContext) -> Fit:
     description = measurement.description
     if description.key not in context.stored:
         return Fit.SAME
-    return check_measurement(
-        context.store.name, context.stored[description.key], description.settings
-    )
+    store, stored = context.store, context.stored[description.key]
+    if description.condition and description.settings != stored.settings:
+        files = store.record_files(stored.key)
+        # A transform that stopped its run with an error must be free to change.
+        if sum(len(store.table(file, RECORDS)) for file in files) < sum(stored.images.values()):
+            return Fit.STALE
+    return check_measurement(store.name, stored, description.settings)
 
 
 def _is_left_as_it_is(measurement: Measurement, context: RunContext) -> bool:
@@ -224,6 +276,10 @@ def register(
         manifest.data.skipped.pop(item.id, None)
     store.save_manifest(manifest)
     store.save_images(selection.entries)
+    for key, entries in selection.shifts.items():
+        store.save_images(entries, key)
+    if (columns := context.reader.source.columns) is not None:
+        store.save_columns(storable(columns, {*manifest.by, *store.columns()}))
     store.save_class_names({n: list(m.labels.class_names) for n, m in context.models.items()})
     save_black_boxes(store, {n: m.black_box for n, m in context.models.items() if m.black_box})
     for name, model in context.models.items():
@@ -244,7 +300,7 @@ def _manifest(
             f"{space.shape[2]}, where the radii are measured. --size {own} keeps their size."
         )
     data = DataEntry(
-        name=source.name,
+        name=Path(source.name).resolve().name if os.path.exists(source.name) else source.name,
         kind=source.kind,
         labelled=source.labelled,
         shape=space.shape,
@@ -265,11 +321,27 @@ def _manifest(
         hardware=workers + context.hardware,
         versions={"python": python_version(), **{name: version(name) for name in LIBRARIES}},
     )
-    return Manifest(
+    before = context.store.manifest()
+    manifest = Manifest(
         seed=context.settings.seed,
         data=data,
         models={name: model.entry for name, model in context.models.items()},
         measurements={m.description.key: m.entry(context) for m in measurements},
         auto_eps=context.auto_eps,
+        by=_sliced_by(context),
+        pictures=not context.settings.no_pictures and (before is None or before.pictures),
         invocations=[invocation],
     )
+    return _without_folders(manifest, context.settings.files)
+
+
+def _without_folders(manifest: Manifest, files: list[Path]) -> Manifest:
+    """Take the user's folders out of the entries' texts. The run holds the same entries."""
+    texts = {"notes", "skipped", "origin", "surrogate", "remedies", "normalised_by", "method"}
+    for entry in (manifest.data, *manifest.models.values(), *manifest.measurements.values()):
+        values = entry.model_dump()
+        short = without_folders({key: values[key] for key in texts & values.keys()}, files)
+        checked = entry.model_validate(values | short)
+        for key in short:
+            setattr(entry, key, getattr(checked, key))
+    return manifest
