@@ -247,7 +247,7 @@ def test_restarts_only_add_examples_and_turn_off_the_presets_quick_pgd():
     results = run(rugged(), data, "quick", eps=0.01, settings=how | {"pgd.restarts": 8})
     often = by_image(results, "pgd")
     assert (often <= once).all().all() and often.sum().item() < once.sum().item()
-    assert "quick = false" in results.methods
+    assert "8 restarts" in results.methods and "Quick PGD" not in results.methods
 
 
 @pytest.mark.parametrize("study", ["pgd", "apgd"])

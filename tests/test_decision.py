@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from statsmodels.stats.proportion import proportion_confint
 from toys import labelled, linear, margins, reads_channel, run
 
+import brittle
 from brittle.analysis.mistakes import confusions, differing_images
 from brittle.report import publication
 from brittle.studies import STUDIES
@@ -57,6 +59,9 @@ def test_the_verdict_gives_the_lead_and_the_trade():
     assert verdict.startswith("accurate breaks first. robust holds longest.")
     assert "robust is ahead of accurate by 62.5 points" in verdict
     assert "accurate is 25.0 points better than robust on clean images, and 62.5" in verdict
+    choice = verdict.splitlines()[1]
+    assert choice.startswith("Choose robust, if accuracy under attack matters most.")
+    assert re.search(r"behind accurate by 25\.0 points \(.*\) on clean images", choice)
 
 
 def test_a_close_call_says_how_many_images_would_tell():
@@ -101,9 +106,39 @@ def test_the_latex_table_has_a_row_a_method_and_the_best_in_bold():
     lines = Path("run/tables/results.tex").read_text().splitlines()
     assert [line.removesuffix(r" \\").split(" & ") for line in lines if " & " in line] == [
         ["Method", "Clean", "FGSM", "PGD", "Worst case"],
-        ["accurate", r"\textbf{100.0}", *["12.5"] * 3],
-        ["robust", "75.0", *[r"\textbf{75.0}"] * 3],
+        ["accurate", r"\textbf{100.0}$\dagger$", *["12.5"] * 3],
+        ["robust", "75.0", *[r"\textbf{75.0}$\dagger$"] * 3],
     ]
+    assert "on n = 40 images" in lines[3] and "Significantly higher" in lines[3]
+
+
+def test_the_latex_table_repeats_no_figure():
+    def cells(studies, eps):
+        run(TWO, DATA, studies, eps=eps, out=studies)
+        lines = Path(studies, "tables/results.tex").read_text().splitlines()
+        return [line.removesuffix(r" \\").split(" & ") for line in lines if " & " in line]
+
+    assert cells("fgsm,strong", 0.05)[0] == ["Method", "Clean", "FGSM", "Worst case"]
+    header, *rows = cells("fgsm", [0.05, 0.2])
+    assert (header[1:], len(rows)) == (["Clean", r"L$\infty$ 0.05", r"L$\infty$ 0.2"], 2)
+
+
+def test_the_methods_are_prose_with_no_advice_or_path():
+    file = Path("data.npz").absolute()
+    np.savez(file, x_train=DATA[0], y_train=DATA[1], x_test=DATA[0], y_test=DATA[1])
+    with pytest.warns(UserWarning, match="--split picks another"):
+        methods = run(TWO, file, "quick", eps=0.05).methods
+    assert "of data.npz" in methods and "The split test was read" in methods
+    assert not re.search(r"--| = |Caution|Run the", methods)
+
+
+def test_a_message_gives_a_flags_name_in_python():
+    with pytest.raises(
+        brittle.BrittleError, match="In Python, --allow-chance is allow_chance=True"
+    ):
+        run(linear(4), (labelled(linear(4), 80)[0], torch.arange(80) % 4), "clean")
+    with pytest.raises(brittle.BrittleError, match=r"call brittle\.load"):
+        brittle.Results("run")
 
 
 def cited(text):

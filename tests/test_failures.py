@@ -59,8 +59,11 @@ def test_the_pictures_are_what_the_model_was_shown(photos):
         means = [
             dict(zip(COLOURS, picture.mean((0, 1)), strict=True)) for picture in pictures(card)
         ]
-        is_wrong = [mean[given] > mean[label] for mean in means]
-        assert is_wrong == ([True] if "Clean<br>" in card else [False, True])
+        leads = [mean[given] - mean[label] for mean in means]
+        if "Clean<br>" in card:
+            assert len(leads) == 1 and leads[0] > 2
+        else:  # FGSM moves each of the two channels by 4, and JPEG by up to 1
+            assert leads[0] < 0 and leads[1] - leads[0] > 4
 
 
 def test_many_failures_give_a_stated_sample_of_each_kind(photos, monkeypatch):

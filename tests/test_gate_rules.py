@@ -229,7 +229,7 @@ def test_every_rule_of_a_file_is_applied(command):
         ("[[check]]\nmin_accuracy = 0", ["--max-drop", 0.1], "write max_drop in a [[check]]"),
         (None, ["--against", "old", "--max-drop", 2], "less than 1"),
         (None, ["--min-accuracy", 0, "--study", "clean", "--eps", 0.1], "for the worst case"),
-        (None, ["--min-accuracy", 0, "--corruption", "fogg"], "Did you mean 'fog'"),
+        (None, ["--min-accuracy", 0, "--slice", "camera"], "as COLUMN=VALUE"),
         (None, ["--min-accuracy", 0, "--study", "pgd"], "'worst_case'"),
     ],
 )

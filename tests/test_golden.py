@@ -93,7 +93,7 @@ def records(name, out=None, **rounding):
     images, labels = labelled(rowwise(), 5)
     labels[0] = (labels[0] + 1) % 4
     # The toy models are smooth. A rugged one's rounds would depend on the processor's rounding.
-    as_rugged = mock.patch("brittle.attacks.strong.SMOOTH_TURN", -1)
+    as_rugged = mock.patch("brittle.attacks.first_estimate.SMOOTH_TURN", -1)
     with (
         warnings.catch_warnings(action="ignore"),
         as_rugged if name == "strong-last-rounds" else nullcontext(),

@@ -176,13 +176,15 @@ def test_the_verdict_the_tables_and_the_files_speak_of_groups():
 def test_seeds_that_scatter_leave_a_clear_gap_between_images_undecided():
     results = run(*planted(a=(5, 20, 45), b=(25, 45, 58)), "fgsm", eps=0.05)
     assert results.verdict.startswith("Cannot tell which group breaks first.")
+    assert results.groups[["low", "high"]].abs().max().max() == 1
     assert "more seeds a group" in results.verdict
 
 
 def test_a_group_of_one_supports_no_claim():
     results = run(*planted(weak=(10, 12, 17), lone=(58,)), "fgsm", eps=0.05)
     assert set(results.groups.better) == {"cannot tell"}
-    of_groups, of_models = results.verdict.splitlines()
+    of_groups, of_models, choice = results.verdict.splitlines()[:3]
+    assert choice.startswith("Choose lone3.")
     assert "lone is a group of one, which supports no claim about its kind" in of_groups
     assert of_models.startswith("As single models:") and "lone3 holds longest" in of_models
 

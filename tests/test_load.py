@@ -79,7 +79,8 @@ def test_the_metrics_are_a_linear_models_exact_accuracies():
         }
     eps = {"linf": "0.5/255,1/255", "l2": 0.06}
     metrics = run(models, (images, labels), norm="linf,l2", eps=eps, allow_chance=True).metrics
-    assert metrics == pytest.approx(expected)
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected)
+    assert metrics.keys() - expected.keys() == {"a/clean/ece", "b/clean/ece"}
     assert {type(number) for number in metrics.values()} == {float}
 
 
@@ -105,4 +106,4 @@ def test_without_labels_no_metric_is_called_accuracy():
 def test_a_figure_that_is_unknown_is_left_out():
     attacks = {"mine": lambda model, images, labels, eps: images + 0.1}
     metrics = run({"m": MODEL}, DATA, "mine", attacks=attacks, eps=0.005).metrics
-    assert metrics == {"m/clean/accuracy": 1.0}
+    assert metrics.keys() == {"m/clean/accuracy", "m/clean/ece"}

@@ -179,7 +179,7 @@ def test_a_subclass_gets_the_engine_its_settings_and_the_exact_answer(norm, eps)
     assert by_image(results, "newton", "distance").iloc[:, 0].to_numpy() == pytest.approx(
         exact, abs=3e-4
     )
-    assert "Equal steps up the margin's gradient." in results.methods
+    assert "(equal steps up the margin's gradient)" in results.methods
 
 
 def test_a_subclass_resumes_until_its_code_or_settings_change():

@@ -92,7 +92,7 @@ def test_a_model_called_cannot_tell_wins_only_what_it_has_won(no_remedies):
     tied = run({"cannot tell": MODEL, "b": MODEL}, DATA, "fgsm")
     assert headlines(tied) == ["Cannot tell which model breaks first"]
     assert set(tied.comparisons.better) == {""}
-    assert "could be chance" in repr(tied)
+    assert "agree on all" in tied.verdict and "images to tell" not in repr(tied)
     ahead = run({"cannot tell": TWIN, "b": MODEL}, DATA, "fgsm", eps=0.02)
     assert ahead.verdict.startswith("b breaks first. cannot tell holds longest.")
     assert "cannot tell is ahead of b" in repr(ahead)

@@ -74,7 +74,7 @@ def test_a_released_folder_opens_whole(command):
     for name, old in zip(names, before, strict=True):
         columns = old.columns.drop("note", errors="ignore")
         pd.testing.assert_frame_equal(*corrected(name, pd.read_csv(name)[columns], old[columns]))
-    assert "most fragile" in Path("run/report.html").read_text()
+    assert "most fragile" in Path("run/images.html").read_text()
     card = pd.read_csv("run/scorecard.csv")
     clean = before[0].query("study == 'clean' and metric == 'accuracy'")
     assert dict(zip(card.model, card.clean, strict=True)) == dict(

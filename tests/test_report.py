@@ -39,16 +39,18 @@ def test_the_page_leads_with_the_verdict_and_stands_alone():
     results = run({"a": linear(), "b": {"model": linear(), "mean": 0, "std": 1}}, DATA, out="run")
     body = Path("run/report.html").read_text().partition("<body>")[2]
     landmarks = [
-        headlines(results)[0],
-        'class="figure"',
+        "No model is surely the best.",
         "Scorecard",
-        "most fragile",
+        'class="figure"',
+        headlines(results)[0],
         "How the run was made",
     ]
     assert sorted(landmarks, key=body.index) == landmarks
     assert all(
-        link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', body)
+        link.startswith(("data:image/svg", "#", "images.html"))
+        for link in re.findall(r'(?:src|href)="([^"]*)', body)
     )
+    assert body.count('class="figure"') == 2  # the worst case's curve, and the reliability plot
     row = results.summary.query("study == 'pgd' and metric == 'accuracy'").iloc[3]
     assert f"{100 * row.value:.1f} <small>({100 * row.low:.1f}–{100 * row.high:.1f}" in body
     assert all(text in results._repr_html_() for text in (headlines(results)[0], "Scorecard"))
@@ -57,7 +59,7 @@ def test_the_page_leads_with_the_verdict_and_stands_alone():
 def test_the_pictured_perturbation_is_the_real_one():
     model = linear()
     run(model, DATA, "fgsm", eps=0.05, out="run")
-    page = Path("run/report.html").read_text()
+    page = Path("run/images.html").read_text()
     encoded = re.search(r'base64,([^"]*)" alt="The magnified', page)[1]
     picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded)))).transpose(2, 0, 1)
     towards_one = (model[1].weight.diff(dim=0) > 0).view(3, 8, 8).numpy()
@@ -96,7 +98,7 @@ def test_names_stay_text_everywhere(tmp_path):
 def test_the_gallery_has_the_most_fragile_images_however_the_run_grew():
     run(linear(), DATA, "deepfool", limit=12, out="run", batch_size=5)
     run(linear(), DATA, "deepfool", out="run")
-    shown = re.findall(r"<figcaption>(\d+) ·", Path("run/report.html").read_text())
+    shown = re.findall(r"<figcaption>(\d+) ·", Path("run/images.html").read_text())
     assert list(map(int, shown)) == list(exact_distances(linear(), *DATA, "l2").argsort()[:3])
     assert len(list(Path("run/examples").iterdir())) == 3
 
@@ -119,10 +121,9 @@ def test_the_methods_paragraph_states_what_was_run():
         "7 of the 30",
         "seed 4",
         "8 × 8",
-        "L∞ ran at 8/255",
-        "queries = 10",
+        "ran at L∞ 8/255",
+        "10 queries",
         "the target's logit less the label's",
-        "2 classes",
     ):
         assert fact in results.methods
 
@@ -138,7 +139,7 @@ def test_missing_class_names_become_output_numbers(content, command):
     rows = pd.read_csv("run/summary.csv").query("metric == 'class_accuracy'")
     assert list(rows.condition) == ["0", "1"]
     assert list(rows.value) == pytest.approx(list(named.query("metric == 'class_accuracy'").value))
-    captions = re.findall(r'alt="The clean image">(.*?)<', Path("run/report.html").read_text())
+    captions = re.findall(r'alt="The clean image">(.*?)<', Path("run/images.html").read_text())
     assert len(captions) == 3 and set(captions) <= {"0", "1"}
 
 
@@ -164,7 +165,7 @@ def test_a_study_of_the_general_kind_is_reported_from_its_description(command):
     tests = pd.read_csv("run/comparisons.csv").query("study == 'fourier'")
     assert list(tests.metric) == ["accuracy"] * len(table) + ["mean_accuracy"]
     assert Path("run/figures/fourier.png").exists()
-    assert "Ripples ran on 30 images. Waves." in Path("run/methods.txt").read_text()
+    assert "Ripples (waves) ran on 30 images." in Path("run/methods.txt").read_text()
 
 
 def test_a_folder_without_its_list_of_images_says_what_to_do(command):

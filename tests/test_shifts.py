@@ -153,7 +153,7 @@ def test_both_are_ranked_and_decide_the_choice():
     given["shifts"] = {"night": (dark, linear()(dark).argmax(1))}
     results = run({"blind": blind, "sound": linear()}, DATA, "clean", **given)
     assert "blind is least accurate on the test set night." in results.verdict
-    assert results.verdict.startswith("Choose sound. It is ahead of blind by 100.0 points")
+    assert "\nChoose sound. It is ahead of blind by 100.0 points" in results.verdict
     tests = results.comparisons.query("condition in ('dark', 'night')")
     assert list(tests.metric) == ["accuracy"] * 2 and tests.better.iloc[1] == "sound"
 
@@ -178,6 +178,8 @@ def test_both_are_given_on_the_command_line_and_gated(colours, command):
     assert values("--min-accuracy", 0.9, "--shift", "site") == {"site": 0.5}
     for flag in ("--transform=-<b>", "--corruption=-<b>", "--study=transforms"):
         assert values("--min-accuracy", 0.9, flag) == {"-<b>": 0}
+    code, _, err = command("check", "run", "--min-accuracy", 0, "--corruption", "fogg")
+    assert (code, "Did you mean 'fog'" in err) == (1, True)
     assert values("--against", "run") == {None: 0, "-<b>": 0, "site": 0}
 
 

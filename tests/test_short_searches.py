@@ -153,7 +153,7 @@ def test_the_original_boundary_is_the_papers_and_its_folder_says_so(how):
     original = run(*given, "boundary", settings=settings | {"boundary.original": True})
     results = analysed(*given, "boundary", out="run", **arguments)
     assert results.records.equals(original.records)
-    assert "original = true" in results.methods
+    assert "its authors' own algorithm" in results.methods
     other = how | {"settings": settings | {"boundary.original": False}}
     with pytest.raises(BrittleError, match=r"--set boundary\.original=true"):
         run(*given, "boundary", out="run", **other)
@@ -169,6 +169,6 @@ def test_a_baseline_of_another_revision_is_refused_by_name(command):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ATTACKS["ddn"], "revision", 1)
         run(*given, "ddn", out="old")
-    assert "revision = 2" in analysed(*given, "ddn", out="new").methods
+    assert "revision 2 of its code" in analysed(*given, "ddn", out="new").methods
     code, out, _ = command("check", "new", "--against", "old", "--max-drop", 0.5)
     assert code == 3 and "revision 1 of ddn" in out

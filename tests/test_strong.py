@@ -208,7 +208,7 @@ def test_a_higher_effort_goes_on_from_a_lower_one(monkeypatch):
     assert rows(direct).correct.sum() < rows(low).correct.sum()
     lower, passes = at(0.05, "run")
     assert (lower.records.equals(continued.records), passes) == (True, checking)
-    assert "effort = 0.15" in lower.methods
+    assert "an effort of 0.15" in lower.methods
 
 
 @pytest.mark.usefixtures("few_rounds")
@@ -242,7 +242,7 @@ def test_the_default_has_the_quick_rows_and_strongs_worst_case():
     assert known.any(axis=None)
     assert not (by_image(default, "strong", "queries")[known] > 0).any(axis=None)
     assert "autoattack" not in default.methods.casefold()
-    assert "effort = 1" in default.methods
+    assert "an effort of 1 and" in default.methods
     assert Path("run/figures/strong-linf-convergence.png").stat().st_size > 1000
     assert set(run(MODEL, DATA, None, protocol="paper", limit=2).records.study) == {
         "clean",

@@ -229,7 +229,6 @@ def margins(*channels):
 
 
 def headlines(results):
-    """The first sentence of each ranking's line of the verdict."""
-    lines = [str(ranking) for ranking in rankings(results._analysis)]
-    assert set(lines) <= set(results.verdict.splitlines())
+    """The first sentence of each ranking, with which the verdict starts."""
+    lines = results.verdict.splitlines()[: len(rankings(results._analysis))]
     return [line.partition(". ")[0].removesuffix(".") for line in lines]

@@ -99,7 +99,7 @@ class Results:
 
     @property
     def verdict(self) -> str:
-        """The answer in plain words, the choice, a line for each ranking, and the weak spots."""
+        """The answer in plain words, a line for each ranking, the choice, and the weak spots."""
         return "\n".join(verdict(self._analysis))
 
     @property
@@ -205,13 +205,14 @@ def compare(
 
 
 def _for_python(message: str) -> str:
-    """Add the argument of `compare` for each flag that a message names."""
+    """Add the argument of `compare` for each flag in a message that is spelt otherwise."""
     arguments = {}
     for flag in re.findall(r"(?<![\w-])--([a-z][a-z-]*)", message):
         key = ARGUMENTS.get(flag, flag.replace("-", "_"))
         if key in Settings.model_fields or key == "settings":
             is_switch = key != "settings" and Settings.model_fields[key].annotation is bool
-            arguments[f"--{flag}"] = f"{key}=True" if is_switch else f"{key}=..."
+            if is_switch or key != flag:
+                arguments[f"--{flag}"] = f"{key}=True" if is_switch else key
     said = listed([f"{flag} is {argument}" for flag, argument in arguments.items()])
     return f"{message} In Python, {said}." if said else message
 

@@ -90,8 +90,7 @@ class Analysis:
         self.classes = image_classes(records.clean, store, manifest)  # each image's, by name
         self.output_names = output_names(records.clean, store, manifest, self.classes)
         self.exports = answers_of_exports(manifest, records.clean, self.output_names)
-        classes = self.classes if manifest.data.labelled else None
-        self.slicing = Slicing(store.columns().reindex(images), classes, manifest.by)
+        self.slicing = Slicing(store.columns().reindex(images), self.classes, manifest)
         self.groups = Groups(manifest, records.clean)
         self.members = {name: [name] for name in manifest.models}  # of each thing compared
         self.by_model, self.points = self, pd.DataFrame(columns=summary.COLUMNS)

@@ -28,11 +28,10 @@ class Decision:
 
 
 def verdict(analysis: Analysis) -> list[str]:
-    """The whole answer in lines: the choice, each ranking, and each weak spot."""
+    """The whole answer in lines: each ranking, the choice if one is made, and each weak spot."""
     decision = decide(analysis)
-    return [
-        line for line in map(str, (decision, *rankings(analysis), *decision.weaknesses)) if line
-    ]
+    choice = "" if decision.doubt else decision
+    return [line for line in map(str, (*rankings(analysis), choice, *decision.weaknesses)) if line]
 
 
 def decide(analysis: Analysis) -> Decision:

@@ -18,8 +18,10 @@ from torch import Tensor
 from brittle.attacks.adaptive import AdaptiveCascade, History
 from brittle.attacks.base import IterativeAttack, Targetable
 from brittle.attacks.eot import PROGRESS, over_draws
+from brittle.attacks.first_estimate import first_estimate, is_curved, looks_smooth
 from brittle.attacks.linearisation import ROUNDING, Linearisation, Linearised
 from brittle.attacks.margin_pgd import MarginPGD, Margins, MarginState
+from brittle.attacks.rounds import FIRST, LATER, SPARSE, Round
 from brittle.attacks.search import Plan, Problem, Result, Search
 from brittle.attacks.sparse_rs import SparseRS
 from brittle.attacks.square import Square, SquareFromBest
@@ -31,44 +33,6 @@ from brittle.threats.sparse import Sparse
 A = TypeVar("A", bound=Targetable)
 # The stages, as the records name them.
 GRADIENT, TILES, RANDOM = "margin-pgd", "tile-search", "random-search"
-
-
-class Round(NamedTuple):
-    steps: int  # of each gradient search
-    targets: tuple[int, ...]  # the ranks of the classes that it aims at from random starts
-    # The most waves of restarts from its best point, with a part of that drawn again.
-    waves: int
-    width: int  # of each such wave
-    tile_targets: int  # the classes that it aims at through a model's tiles, if there are any
-    queries: int  # of random search from its best point; four times as many follow if those gain
-    # Later rounds might gain this share of the margin that is lost so far, plus this many times
-    # the disagreement. Both fall from round to round, since each costs about three times the last.
-    share: float
-    factor: float
-    # Around a smooth image: as much again as this round did, plus this share of the first estimate.
-    smooth_share: float
-    in_fp32: bool = True  # or else in the model's search precision
-
-
-FIRST = Round(6, (), 0, 0, 0, 0, share=0.03, factor=1, smooth_share=1, in_fp32=False)
-LATER = (
-    Round(6, (0, 1, 2), 0, 0, 1, 0, share=0.1, factor=2, smooth_share=0.25, in_fp32=False),
-    Round(12, (0, 1, 2), 2, 1, 2, 20, share=0.03, factor=4, smooth_share=0.1, in_fp32=False),
-    Round(20, (0, 1, 2, 3, 0), 4, 2, 2, 60, share=0.005, factor=1, smooth_share=0.03),
-    Round(30, (0, 1, 2, 3, 4, 5, 0, 1, 0), 5, 3, 3, 180, share=0, factor=0.15, smooth_share=0.005),
-    Round(50, (0, 1, 2, 3, 4, 5, 6, 7, 8), 7, 4, 3, 500, share=0, factor=0.02, smooth_share=0),
-)
-# In L1 and L0, many short searches and more random search find more in fewer passes. These are the
-# later rounds' steps, number of targets, waves and queries there.
-SPARSE = ((12, 3, 0, 40), (12, 4, 0, 100), (14, 6, 1, 200), (16, 9, 2, 400), (20, 9, 2, 600))
-# The first estimate adds this many times the lost margin for the square of the gradient's turn,
-# and this many times the slack.
-BY_TURN, BY_SLACK = 2, 1.5
-# A class may fall further than the linear model says, by this share and this many curvatures.
-LEAST_DOUBT, BY_CURVATURE = 0.1, 2
-SMOOTH_TURN, MOST_CURVATURE = 0.3, 0.3
-# One search can't see a second optimum, so a margin under this share of the lost one gets restarts.
-RESTARTED = 0.3
 LAST_QUERIES = 5000  # the last round is Square alone, as AutoAttack runs it
 TARGETED_STEPS = 3  # times as many in each search
 GRADIENT_ERROR = 0.4  # against finite differences; past it, the gradient is not to be trusted
@@ -192,10 +156,11 @@ class Strong(AdaptiveCascade, Targetable):
         nearest, margin = int(linear.nearest), float(linear.margin)
         history.clean_margin = float(linear.clean_margin)
         history.note(nearest, margin)
-        gain = math.inf if self.target else _by_the_linear_model(linear, history)
-        has_jumps = problem.rough_model or problem.tiles or linear.curvature > MOST_CURVATURE
-        if has_jumps or not (is_exact and self._may_be_smooth):
-            gain, history.is_smooth = math.inf, False  # a linear model says too little there
+        gain = math.inf if self.target else first_estimate(linear, history)
+        has_jumps = problem.rough_model or problem.tiles or is_curved(linear)
+        is_linear = is_exact and self._may_be_smooth and not has_jumps
+        history.is_smooth = is_linear and looks_smooth(linear)
+        gain = gain if is_linear else math.inf
         if problem.known.start and margin < gain:
             yield from self._aim(FIRST, history, [-1], linear.pixels[0])
         return gain
@@ -308,28 +273,6 @@ class Strong(AdaptiveCascade, Targetable):
     def _like(self, kind: type[A], **settings: Any) -> A:
         """A stage in the same norm, with the same target."""
         return cast(A, _stage(kind, self.norm, self.target, **settings))
-
-
-def _by_the_linear_model(linear: Linearised, history: History) -> float:
-    """Add the other classes to the history, and estimate what a longer search might gain."""
-    nearest, margin, turn = int(linear.nearest), float(linear.margin), float(linear.turn)
-    predicted = dict(zip(linear.classes[0].tolist(), linear.predicted[0].tolist(), strict=True))
-    missed = margin - predicted.get(nearest, margin)
-    lost = max(0, history.clean_margin - min(margin, *predicted.values()))
-    # They keep the linear model's order, behind the nearest class.
-    for other, lowest in predicted.items():
-        history.margins.setdefault(other, max(lowest + missed, margin))
-    # No search has aimed at them, so the linear model gets less trust.
-    doubt = LEAST_DOUBT + BY_CURVATURE * float(linear.curvature)
-    doubted = (linear.predicted - doubt * linear.falls)[linear.classes != nearest]
-    overtaken = max(abs(missed), margin - min(doubted.tolist(), default=margin))
-    history.is_smooth = turn < SMOOTH_TURN
-    history.first_gain = (
-        (FIRST.share + BY_TURN * turn**2) * lost
-        + BY_SLACK * float(linear.slack)
-        + FIRST.factor * overtaken
-    )
-    return max(history.first_gain, RESTARTED * lost)
 
 
 def _targets(plan: Round, history: History) -> list[int]:

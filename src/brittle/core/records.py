@@ -136,7 +136,7 @@ class Status(StrEnum):
     INVALID = "invalid"  # the attack left the radius or the pixel range: neither, too
 
 
-@dataclass(kw_only=True)  # a frozen one takes three times as long to make
+@dataclass(kw_only=True, slots=True)  # a frozen one takes three times as long to make
 class Record:
     study: str
     model: str

@@ -3,13 +3,17 @@
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from brittle.core.columns import has_few_values, numbers_in
+import numpy as np
+
 from brittle.core.paths import below_shared_folder
 from brittle.data.sheet_text import plain_cell
 from brittle.data.spelling import one_spelling
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
+
+FEW_VALUES = 20
+NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "unknown", "-", "?")
 
 
 def further_columns(table: Any, ids: Sequence[str], rows: Sequence[int] | None) -> "DataFrame":
@@ -25,18 +29,25 @@ def further_columns(table: Any, ids: Sequence[str], rows: Sequence[int] | None) 
     return table.loc[:, is_named & ~table.columns.duplicated()].set_axis(list(ids))
 
 
-def storable(columns: "DataFrame", asked: Collection[str]) -> "DataFrame":
-    """The columns as text. Free text, such as people's names, is left out unless asked for."""
+def slices_of(columns: Any, asked: Collection[str]) -> tuple["DataFrame", list[str]]:
+    """Each image's slice in each column, and the columns that have only a few values.
+
+    Numbers become their quartiles. Free text, such as people's names, is left out unless asked for.
+    """
     import pandas as pd
 
-    texts = {name: _as_text(column) for name, column in columns.items()}
-    return pd.DataFrame(
-        {
-            name: text
-            for name, text in texts.items()
-            if name in asked or has_few_values(text) or numbers_in(text) is not None
-        }
-    )
+    columns = pd.DataFrame(columns)
+    slices, few = columns[[]].copy(), []
+    for name, column in columns.items():
+        cells = _as_text(column)
+        if cells[cells != ""].nunique() <= min(FEW_VALUES, len(cells) / 2):
+            slices[name] = cells
+            few.append(name)
+        elif (numbers := _numbers_in(cells)) is not None:
+            slices[name] = _quartiles(cells, numbers)
+        elif name in asked:
+            slices[name] = cells
+    return slices, few
 
 
 def _as_text(column: "Series") -> "Series":
@@ -44,3 +55,25 @@ def _as_text(column: "Series") -> "Series":
     written = list(cells.unique())
     plain = one_spelling(below_shared_folder([plain_cell(cell.strip()) for cell in written]))
     return cells.map(dict(zip(written, plain, strict=True)))
+
+
+def _numbers_in(cells: "Series") -> "Series | None":
+    """The numbers of the cells that have one. None if the column holds other text."""
+    import pandas as pd
+
+    # Beside a decimal point a comma groups digits, and otherwise it is the decimal mark.
+    has_point = cells.str.contains(".", regex=False).any()
+    numbers = pd.to_numeric(cells.str.replace(",", "" if has_point else "."), errors="coerce")
+    is_missing = cells.str.casefold().isin(NO_NUMBER)
+    return (
+        numbers.dropna() if (numbers.notna() | is_missing).all() and not is_missing.all() else None
+    )
+
+
+def _quartiles(cells: "Series", numbers: "Series") -> "Series":
+    """Name each cell's quarter by the least and the greatest cell in it."""
+    numbers, slices = numbers.sort_values(kind="stable"), cells.str[:0]
+    edges = np.quantile(numbers, [0.25, 0.5, 0.75], method="lower")
+    for _, members in numbers.groupby(np.searchsorted(edges, numbers)):
+        slices[members.index] = " to ".join(dict.fromkeys(cells[members.index[[0, -1]]]))
+    return slices

@@ -177,7 +177,8 @@ def _study(entry: MeasurementEntry) -> str:
     counts = listed([str(count - unscored(entry)) for count in sorted(set(entry.images.values()))])
     others = " others" if unscored(entry) else ""
     fitted = f", fitted on {entry.fitted_on}{others}" if entry.fitted_on else ""
-    settings = listed(list(_settings(entry)))
+    revision = [f"revision {entry.revision} of its code"] if entry.revision > 1 else []
+    settings = listed([*_settings(entry), *revision])
     gist, *rest = SENTENCE_END.split(entry.method if entry.kind in DESCRIBED else "")
     gist = gist[0].lower() + gist[1:] if gist.partition(" ")[0][1:].islower() else gist
     what = f" ({gist.removesuffix('.')})" if gist else ""

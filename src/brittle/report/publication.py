@@ -126,15 +126,17 @@ def _threat(worst: Curve, radius: float) -> str:
 
 
 def _each_attack(view: Analysis, worst: Curve, radius: float) -> dict[str, dict[str, Entry]]:
-    """A column for each attack at this radius, unless it would repeat the worst case's."""
+    """A column for each attack at this radius, less one that the worst case only repeats."""
 
     def values(curve: Curve) -> dict[str, str]:
         return {name: str(e.value) for name, e in entries(view, curve, "accuracy", radius).items()}
 
+    # The strong attack starts from the others' examples, so it is their worst case as a rule.
+    last = next((c for c in view.attacks if c.description.adaptive or not view.attacks[1:]), None)
     return {
         curve.description.title: entries(view, curve, "accuracy", radius)
         for curve in view.attacks
-        if values(curve) not in ({}, values(worst))
+        if values(curve) and not (curve is last and values(curve) == values(worst))
     }
 
 

@@ -52,7 +52,7 @@ def print_results(analysis: Analysis, console: Console) -> None:
             Text(" ").join([Text(ranking.headline, "bold"), *map(Text, rest)]), soft_wrap=True
         )
     decision = decide(analysis)
-    if decision.headline:
+    if decision.headline and not decision.doubt:
         rest = [*decision.reasons, *decision.costs]
         choice = Text(" ").join([Text(decision.headline, "bold"), *map(Text, rest)])
         console.print(Text("\n") + choice, soft_wrap=True)

@@ -5,10 +5,28 @@ from collections.abc import Sequence
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.failures import shown_failures
 from brittle.analysis.mistakes import differing_images
-from brittle.store.pictures import jpeg, picture_file
+from brittle.config.settings import Settings
+from brittle.core.errors import BrittleError
+from brittle.store import thumbnails
+from brittle.store.merging import refuse
+from brittle.store.pictures import PICTURED, jpeg, picture_file
+from brittle.store.run import RunStore
 from brittle.store.thumbnails import add_thumbnails, stored_thumbnails
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
+
+
+def keeps_pictures(settings: Settings, store: RunStore) -> bool:
+    """Whether the command may store pictures. A folder that began with none never gets any."""
+    before = store.manifest()
+    if not (settings.no_pictures or (before and not before.pictures)):
+        return bool(settings.out)
+    if settings.export:
+        raise BrittleError("--export saves pictures, and this run has --no-pictures. Choose one.")
+    held = [f"{folder}/" for folder in PICTURED if store.files.list(folder, deep=True)]
+    if held := held + [name for name in [thumbnails.FILE] if store.files.has(name)]:
+        refuse(store.name, "that has stored pictures", f"delete {', '.join(held)} from it")
+    return False
 
 
 def save_pictures(

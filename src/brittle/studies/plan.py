@@ -88,8 +88,9 @@ def plan_measurements(
         _check_radii_are_used(each, measurements)
     if settings.target and not any(m.description.target for m in measurements):
         raise BrittleError("--target reaches no attack of this run. Leave it out, or add one.")
-    exports = (m.description.settings.get("export") for m in measurements)
-    if settings.export and settings.export not in exports:
+    described = [*(m.description for m in measurements), *(stored or {}).values()]
+    is_used = any(each.settings.get("export") == settings.export for each in described)
+    if settings.export and len(measurements + own) > 1 and not is_used:
         raise BrittleError(
             "--export saves the examples of attacks such as fgsm, pgd and strong, and this run has "
             "none. Leave it out: images.html shows the images that the models got wrong."

@@ -9,8 +9,9 @@ from itertools import chain
 from typing import Any
 
 from brittle.attacks.adaptive import History
+from brittle.attacks.rounds import FIRST, LATER
 from brittle.attacks.search import Known, Plan, Results
-from brittle.attacks.strong import FIRST, LATER, Strong
+from brittle.attacks.strong import Strong
 from brittle.core.naming import file_stem
 from brittle.core.records import ImageResult, Record
 from brittle.data.source import Item
@@ -37,6 +38,11 @@ class Earlier:
     records: dict[float | None, Record] = field(default_factory=dict)  # this study's, by radius
     examples: list[Record] = field(default_factory=list)  # the successes of this and other studies
     start: bytes | None = None  # where quick PGD ended
+
+    def has_example_like(self, record: Record) -> bool:
+        """Whether one that it has already serves the same target, at as small a radius."""
+        alike = (each for each in self.examples if each.target == record.target)
+        return any((each.eps or 0) <= (record.eps or 0) for each in alike)
 
     def examples_for(self, sample: Sample) -> list[Record]:
         return [example for example in self.examples if example.target == sample.target]
@@ -95,8 +101,11 @@ class StrongMeasurement(Measurement):
             if record.attack:
                 earlier[record.image].examples.append(record)
         for record in chain.from_iterable(map(records, STARTS_FROM)):
-            if record.succeeded:  # its exported file stays with its own study
-                earlier[record.image].examples.append(replace(record, file="", png_fooled=None))
+            image = earlier[record.image]
+            # A task has thousands of images, so each keeps only the examples that can come first.
+            if record.succeeded and not image.has_example_like(record):
+                # Its exported file stays with its own study.
+                image.examples.append(replace(record, file="", png_fooled=None))
         for name, image in earlier.items():
             image.start = store.read(start_file(self.description.norm, task.model, name), checked)
             # A history that no record vouches for may be left from a run with other weights.

@@ -1,29 +1,25 @@
 """Checks a command against its data, its models and its folder, and then registers it there."""
 
 import logging
-import os
-from datetime import UTC, datetime
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
-from platform import python_version
 
 import torch
 
 from brittle.config.settings import Settings
 from brittle.core.access import Access
-from brittle.core.columns import CLASS_COLUMNS, column_named
+from brittle.core.columns import CLASS_COLUMNS
 from brittle.core.errors import BrittleError
-from brittle.core.paths import without_folders
 from brittle.core.records import NOISE
 from brittle.data import open_source
 from brittle.data.choices import Choices
-from brittle.data.columns import storable
+from brittle.data.columns import slices_of
 from brittle.data.stream import PixelReader
 from brittle.runner.cache import ModelCache
 from brittle.runner.memory import retry_until_it_fits, set_up, trial_on
+from brittle.runner.pictures import keeps_pictures
 from brittle.runner.preflight.classes import match_labels, restricted
 from brittle.runner.preflight.images import Selection, select_images
+from brittle.runner.preflight.manifest import new_manifest, sliced_by
 from brittle.runner.preflight.members import gone_members
 from brittle.runner.preflight.models import examine, try_clean
 from brittle.runner.preflight.radii import breaking_radii, spanning_radii
@@ -33,14 +29,12 @@ from brittle.runner.preflight.shifts import open_shift, try_shift
 from brittle.runner.preflight.space import (
     new_space,
     preprocessing_cost,
-    stated_settings,
     stored_space,
     wanted_by,
 )
 from brittle.runner.progress import Display
-from brittle.store import thumbnails
 from brittle.store.black_boxes import save_black_boxes
-from brittle.store.manifest import Check, DataEntry, Invocation, Manifest, Note
+from brittle.store.manifest import Check, Manifest
 from brittle.store.merging import (
     Fit,
     check_measurement,
@@ -49,7 +43,6 @@ from brittle.store.merging import (
     merge,
     refuse,
 )
-from brittle.store.pictures import PICTURED
 from brittle.store.run import RECORDS, RunStore
 from brittle.store.superseding import supersede, supersede_model, without
 from brittle.studies.context import RunContext
@@ -60,7 +53,6 @@ from brittle.studies.task import LoadedModel
 
 logger = logging.getLogger(__name__)
 
-LIBRARIES = ("brittle", "torch", "torchvision", "timm", "transformers", "pillow", "numpy", "scipy")
 AFRESH = (
     "Its stored results were made with other remedies than it needs now, so it starts afresh. "
     "They go to superseded/."
@@ -110,8 +102,8 @@ def prepare(
 
     reader = PixelReader(source, space, selection.survey.digests, selection.survey)
     context = RunContext(settings, store, reader, selection.items, stored, gone=gone)
-    context.keeps_pictures = _keeps_pictures(settings, store)
-    _sliced_by(context)
+    context.keeps_pictures = keeps_pictures(settings, store)
+    sliced_by(context)
     shifts = [measurement for measurement in measurements if isinstance(measurement, Shifted)]
     for shift in shifts:
         name, key = shift.description.condition, shift.description.key
@@ -153,33 +145,6 @@ def prepare(
         if _fit(measurement, context) is not Fit.SAME:
             display.warn(_why_superseded(measurement, context))
     return context, measurements, selection
-
-
-def _keeps_pictures(settings: Settings, store: RunStore) -> bool:
-    """Whether the command may store pictures. A folder that began with none never gets any."""
-    before = store.manifest()
-    if not (settings.no_pictures or (before and not before.pictures)):
-        return bool(settings.out)
-    if settings.export:
-        raise BrittleError("--export saves pictures, and this run has --no-pictures. Choose one.")
-    held = [f"{folder}/" for folder in PICTURED if store.files.list(folder, deep=True)]
-    if held := held + [name for name in [thumbnails.FILE] if store.files.has(name)]:
-        refuse(store.name, "that has stored pictures", f"delete {', '.join(held)} from it")
-    return False
-
-
-def _sliced_by(context: RunContext) -> list[str]:
-    """The columns that --by names, as the data spells them."""
-    source = context.reader.source
-    columns = [] if source.columns is None else list(source.columns)
-    classes = [*CLASS_COLUMNS, source.label_column] if source.labelled else []
-    known = list(dict.fromkeys(filter(None, [*columns, *classes])))
-    hint = (
-        "" if columns else "Only a label sheet, a parquet file or a DataFrame has further columns."
-    )
-    named = [column_named(name, known, hint) for name in context.settings.by]
-    free = next((name for name in CLASS_COLUMNS if name not in columns), "")
-    return list(dict.fromkeys(name if name in columns else free for name in named))
 
 
 def _validate(measurements: list[Measurement], context: RunContext) -> None:
@@ -258,7 +223,7 @@ def register(
     context: RunContext, measurements: list[Measurement], selection: Selection
 ) -> Manifest:
     """Write run.json and the image list, which must be on disk before any record of theirs."""
-    store, now = context.store, _manifest(context, measurements, selection)
+    store, now = context.store, new_manifest(context, measurements, selection)
     for measurement in measurements:
         key = measurement.description.key
         if _fit(measurement, context) is not Fit.SAME:
@@ -274,74 +239,17 @@ def register(
     manifest = merge(before, now)
     for item in context.items:  # an image that was skipped before may have been mended
         manifest.data.skipped.pop(item.id, None)
+    asked = {*manifest.by, *store.columns()}
+    slices, manifest.data.few_valued = slices_of(context.reader.source.columns, asked)
+    manifest.by = [by for by in manifest.by if by in (*CLASS_COLUMNS, *slices)]
     store.save_manifest(manifest)
     store.save_images(selection.entries)
     for key, entries in selection.shifts.items():
         store.save_images(entries, key)
-    if (columns := context.reader.source.columns) is not None:
-        store.save_columns(storable(columns, {*manifest.by, *store.columns()}))
+    store.save_columns(slices)
     store.save_class_names({n: list(m.labels.class_names) for n, m in context.models.items()})
     save_black_boxes(store, {n: m.black_box for n, m in context.models.items() if m.black_box})
     for name, model in context.models.items():
         if model.first_records:
             store.append(name, measurements[0].description.key, 0, model.first_records)
-    return manifest
-
-
-def _manifest(
-    context: RunContext, measurements: list[Measurement], selection: Selection
-) -> Manifest:
-    source, space, survey = context.reader.source, context.reader.space, selection.survey
-    notes = list(source.notes)
-    if len(survey.sizes) == 1 and max(size := min(survey.sizes)) < max(space.shape[1:]):
-        own = "x".join(map(str, dict.fromkeys(size)))
-        notes.append(
-            f"The images are {size[0]} × {size[1]} and were enlarged to {space.shape[1]} × "
-            f"{space.shape[2]}, where the radii are measured. --size {own} keeps their size."
-        )
-    data = DataEntry(
-        name=Path(source.name).resolve().name if os.path.exists(source.name) else source.name,
-        kind=source.kind,
-        labelled=source.labelled,
-        shape=space.shape,
-        crop=space.crop,
-        resize=space.resize,
-        decoding=space.decoding,
-        stated=stated_settings(context),
-        restricted=context.settings.restrict_classes,
-        fingerprint=selection.fingerprint(),
-        available=len(source.items),
-        bit_depth=selection.bit_depth,
-        skipped=survey.unreadable,
-        notes=[Note(text=text) for text in notes],
-    )
-    workers = f"{context.workers} workers, on " if context.settings.distributed else ""
-    invocation = Invocation(
-        started=datetime.now(UTC).isoformat(timespec="seconds"),
-        hardware=workers + context.hardware,
-        versions={"python": python_version(), **{name: version(name) for name in LIBRARIES}},
-    )
-    before = context.store.manifest()
-    manifest = Manifest(
-        seed=context.settings.seed,
-        data=data,
-        models={name: model.entry for name, model in context.models.items()},
-        measurements={m.description.key: m.entry(context) for m in measurements},
-        auto_eps=context.auto_eps,
-        by=_sliced_by(context),
-        pictures=not context.settings.no_pictures and (before is None or before.pictures),
-        invocations=[invocation],
-    )
-    return _without_folders(manifest, context.settings.files)
-
-
-def _without_folders(manifest: Manifest, files: list[Path]) -> Manifest:
-    """Take the user's folders out of the entries' texts. The run holds the same entries."""
-    texts = {"notes", "skipped", "origin", "surrogate", "remedies", "normalised_by", "method"}
-    for entry in (manifest.data, *manifest.models.values(), *manifest.measurements.values()):
-        values = entry.model_dump()
-        short = without_folders({key: values[key] for key in texts & values.keys()}, files)
-        checked = entry.model_validate(values | short)
-        for key in short:
-            setattr(entry, key, getattr(checked, key))
     return manifest
