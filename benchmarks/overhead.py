@@ -9,9 +9,11 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -144,18 +146,23 @@ def _python(*words: str) -> tuple[float, str]:
 
 
 def report_memory() -> None:
-    """Two models under `quick` and 36 filters, which is 47 records for each image and model."""
-    model, *data = linear_problem(10_000)
-    how = {"frequency.spectrum_steps": 0, "frequency.bandwidths": list(range(1, 19))}
+    """Two models under `quick`, five corruptions and a transform, with two columns to slice by."""
+    model, images, labels = linear_problem(50_000)
+    labels[::5] = (labels[::5] + 1) % 10
+    table = pd.DataFrame({"image": list(images.numpy()), "label": labels})
+    table = table.assign(camera=table.index % 4, site=table.index % 7)
+    how: dict[str, Any] = {"transforms": {"dim": lambda pixels: 0.9 * pixels}, "progress": False}
+    how["settings"] = {"corruptions.names": "contrast"}
     with tempfile.TemporaryDirectory() as folder:
-        for count in (1000, 10_000):
-            part = [tensor[:count] for tensor in data]
-            given = {"out": f"{folder}/{count}", "settings": how, "progress": False}
-            records = len(
-                compare({"a": model, "b": model}, part, "quick,frequency", **given).records
-            )
-            seconds, peak = _report(given["out"])
-            print(f"  {records:,} records: {seconds:.0f} s, {peak:.0f} MB", flush=True)
+        for count in (5000, 50_000):
+            out = Path(folder, str(count))
+            with mock.patch("brittle.runner.comparison.write_report"):  # which is timed alone
+                compare(
+                    {"a": model, "b": model}, table[:count], "quick,corruptions", out=out, **how
+                )
+            seconds, peak = _report(str(out))
+            sizes = (f"{f.name} {f.stat().st_size / 1e6:.1f} MB" for f in out.glob("*.html"))
+            print(f"  {count:,} images: {seconds:.0f} s, {peak:.0f} MB;", *sizes, flush=True)
 
 
 def start_up() -> None:

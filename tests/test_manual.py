@@ -38,7 +38,9 @@ def workshop(monkeypatch, few_rounds):
         colour_folders(Path(folder), 4, classes)
     colour_folders(Path("imagenet-c/fog/1"), 1, synsets()[:3])
     rows = [f"{name}/{index}.png,{name}" for name in NAMES for index in range(4)]
-    Path("photos/labels.csv").write_text("\n".join(["image,label", *rows]))
+    rows = [f"{row},{('old', 'new')[index % 2]}" for index, row in enumerate(rows)]
+    Path("photos/labels.csv").write_text("\n".join(["image,label,camera", *rows]))
+    colour_folders(Path("shoe_shop"), 2, NAMES[:2])
     create = timm.create_model
 
     def narrow(name, *given, **options):
@@ -46,7 +48,15 @@ def workshop(monkeypatch, few_rounds):
         return create(name, *given, **options | layout)
 
     monkeypatch.setattr(timm, "create_model", narrow)
-    names = ("best", "baseline/seed0", "baseline/seed1", "ours/seed0", "ours/seed1")
+    names = (
+        "best",
+        "baseline/seed0",
+        "baseline/seed1",
+        "ours/seed0",
+        "ours/seed1",
+        "plain",
+        "noisy",
+    )
     for seed, name in enumerate(names):
         Path(name).parent.mkdir(exist_ok=True)
         network = seeded(lambda: narrow("resnet18", num_classes=3), seed)
@@ -89,15 +99,16 @@ def workshop(monkeypatch, few_rounds):
 )
 def test_the_examples_run(page, workshop, command):
     for language, code in blocks(page):
+        code = re.sub(r'(?s)\["t-shirt.*"boot"]', json.dumps(NAMES), code)
         if language == "python":
+            Path("night.py").write_text(code, encoding="utf-8")
             with torch.set_grad_enabled(".backward()" in code):
                 exec(code, workshop)
         elif language == "toml":
             for name in ("ship.toml", "run.toml"):
                 Path(name).write_text(code, encoding="utf-8")
-            earlier = ["--eps", "0.5/255,1/255", "--out", "runs/release"] * ("ship.toml" in code)
             data = ["--data", "val"] * ("data =" not in code)
-            status, _, err = command("compare", "--config", "run.toml", *data, *earlier)
+            status, _, err = command("compare", "--config", "run.toml", *data)
             assert status == 0, err
         else:
             for line in code.replace("\\\n", " ").splitlines():
@@ -106,7 +117,8 @@ def test_the_examples_run(page, workshop, command):
                     assert status == (3 if words[1] == "check" else 0), (line, err)
                     if words[1] == "check":  # it found its results, but 12 images prove nothing
                         checks = json.loads(command(*words[1:], "--json")[1])["checks"]
-                        assert {c["reason"] for c in checks} == {"too_few_images"}, line
+                        expected = "worse" if "--slice" in line else "too_few_images"
+                        assert {c["reason"] for c in checks} == {expected}, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

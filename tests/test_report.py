@@ -50,7 +50,7 @@ def test_the_page_leads_with_the_verdict_and_stands_alone():
         link.startswith(("data:image/svg", "#", "images.html"))
         for link in re.findall(r'(?:src|href)="([^"]*)', body)
     )
-    assert body.count('class="figure"') == 2  # the worst case's curve, and the reliability plot
+    assert body.count('class="figure"') == 3  # the worst case, the classes and the confidence
     row = results.summary.query("study == 'pgd' and metric == 'accuracy'").iloc[3]
     assert f"{100 * row.value:.1f} <small>({100 * row.low:.1f}–{100 * row.high:.1f}" in body
     assert all(text in results._repr_html_() for text in (headlines(results)[0], "Scorecard"))

@@ -15,7 +15,7 @@ from brittle.report.tables import lookup, percent
 
 TEXT = (
     "A model is well calibrated if, of the answers that it gives with 80% confidence, 80% are "
-    "right. Its line then follows the diagonal, and a line below that is overconfident. The "
+    "right. Its points then lie on the diagonal, and those below it are overconfident. The "
     f"calibration error is the mean gap between the two, over {BINS} bins of confidence."
 )
 

@@ -17,6 +17,10 @@ FALL = (
     "Each fall is from the model's clean accuracy on the classes that the test set has. The two "
     "sets have different images, so its interval is unpaired. The scorecard has the accuracies."
 )
+BROKEN = (
+    "A transform breaks an image if the model is right on it when clean, and wrong after the "
+    "transform. The scorecard has the accuracy on all the transformed images."
+)
 
 
 def conditions_section(analysis: Analysis, grid: Grid) -> Section:
@@ -45,7 +49,13 @@ def named_sections(analysis: Analysis) -> Iterator[Section]:
     """One section for all the shifted test sets, and one for all the user's transforms."""
     for study, heading, text, metric, caption in (
         (SHIFTS, "Other test sets", FALL, "fall", "The fall in accuracy, in points"),
-        (TRANSFORMS, "Your transforms", "", "fooled", "% broken, of the images right when clean"),
+        (
+            TRANSFORMS,
+            "Your transforms",
+            BROKEN,
+            "fooled",
+            "% broken, of the images right when clean",
+        ),
     ):
         grids = [grid for grid in analysis.grids if grid.description.study == study]
         models = list({model: None for grid in grids for model in grid.models})

@@ -180,7 +180,7 @@ def _study(entry: MeasurementEntry) -> str:
     revision = [f"revision {entry.revision} of its code"] if entry.revision > 1 else []
     settings = listed([*_settings(entry), *revision])
     gist, *rest = SENTENCE_END.split(entry.method if entry.kind in DESCRIBED else "")
-    gist = gist[0].lower() + gist[1:] if gist.partition(" ")[0][1:].islower() else gist
+    gist = gist[0].lower() + gist[1:] if re.match(r"[A-Z][a-z]* ", gist) else gist
     what = f" ({gist.removesuffix('.')})" if gist else ""
     how = "".join(f" {sentence}" for sentence in rest)
     how += "".join(

@@ -15,8 +15,7 @@ def scorecard_table(analysis: Analysis) -> Table:
     card, view = scorecard(analysis), analysis.by_group
     columns = [column for column in card.columns if column.entries]
     rows = {
-        name: [_cell(c, c.entries[name]) if name in c.entries else BLANK for c in columns]
-        for name in card.members
+        name: [cell for column in columns for cell in _cells(column, name)] for name in card.members
     }
     caption = f"Scorecard: {view.accuracy} in %"
     if view.of_groups:
@@ -28,12 +27,24 @@ def scorecard_table(analysis: Analysis) -> Table:
         caption += "; at a radius, the worst case"
     for mark in sorted({cell.mark for cells in rows.values() for cell in cells} - {""}):
         caption += f". {MARKS[mark]} {MEANINGS[mark]}"
-    titles, corner = [column.title for column in columns], view.noun.capitalize()
+    titles, corner = [title for c in columns for title in _titles(c)], view.noun.capitalize()
     few = len(rows) <= SIDE_BY_SIDE
     withheld = why_withheld(card.withheld)
     return Table(
         "scorecard", caption, titles, rows, corner, "transposed" if few else "upright", withheld
     )
+
+
+def _titles(column: Column) -> list[str]:
+    """The weakest slice or class has one column for its name, and one for its accuracy."""
+    kind = column.key.removeprefix("weakest_")
+    return [column.title] if kind == column.key else [column.title, f"Accuracy in that {kind}"]
+
+
+def _cells(column: Column, name: str) -> list[Cell]:
+    if (entry := column.entries.get(name)) is None:
+        return [BLANK] * len(_titles(column))
+    return [Cell(entry.where), _cell(column, entry)] if entry.where else [_cell(column, entry)]
 
 
 def _cell(column: Column, entry: Entry) -> Cell:
@@ -48,6 +59,4 @@ def _cell(column: Column, entry: Entry) -> Cell:
         "distance": lambda distance: format_distance(distance, column.norm),
     }[column.unit]
     value, low, high = map(write, (entry.value, entry.low, entry.high))
-    if entry.where:
-        value += f" for {'class ' if column.key == 'weakest_class' else ''}{entry.where}"
     return Cell(value, f"{low}–{high}", entry.mark)

@@ -35,10 +35,9 @@ def slice_sections(analysis: Analysis, values: pd.DataFrame) -> Iterator[Section
             continue
         noun = "slice" if key == "slices" else "class"
         tables = [_table(analysis, of, own, noun, first=not n) for n, (of, own) in enumerate(shown)]
-        section = Section(key, f"Results by {noun}", HOW if key == "slices" else "", tables)
-        if key == "slices":
-            section.drawings[key] = partial(_dots, analysis, *shown[0])
-        yield section
+        draw = partial(_dots, analysis, *shown[0])
+        text = HOW if key == "slices" else f"The figure has the weakest classes, up to {MOST_DOTS}."
+        yield Section(key, f"Results by {noun}", text, tables, {key: draw})
 
 
 def _figures(analysis: Analysis, rows: pd.DataFrame) -> Iterator[tuple[Description, pd.DataFrame]]:
@@ -76,6 +75,9 @@ def _table(
 
 def _dots(analysis: Analysis, of: Description, rows: pd.DataFrame, axes: Axes) -> Handles:
     means = rows.groupby("slice", sort=False).value.mean()
+    means = (
+        means.sort_values(kind="stable") if set(rows.by) == {analysis.slicing.of_classes} else means
+    )
     names = list(means.index[means.rank(method="first") <= MOST_DOTS])
     label = f"{of.heading}: {analysis.accuracy} (%)"
     return dots(axes, analysis, rows.assign(condition=rows["slice"]), names, label)
