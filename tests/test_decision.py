@@ -109,7 +109,7 @@ def test_the_latex_table_has_a_row_a_method_and_the_best_in_bold():
         ["accurate", r"\textbf{100.0}$\dagger$", *["12.5"] * 3],
         ["robust", "75.0", *[r"\textbf{75.0}$\dagger$"] * 3],
     ]
-    assert "on n = 40 images" in lines[3] and "Significantly higher" in lines[3]
+    assert "on n = 80 images" in lines[3] and "Significantly higher" in lines[3]
 
 
 def test_the_latex_table_repeats_no_figure():

@@ -43,7 +43,7 @@ def test_the_page_leads_with_the_verdict_and_stands_alone():
         "Scorecard",
         'class="figure"',
         headlines(results)[0],
-        "How the run was made",
+        'id="method"',
     ]
     assert sorted(landmarks, key=body.index) == landmarks
     assert all(
