@@ -61,6 +61,8 @@ def test_the_interval_covers_the_true_calibration_error(images, gap):
 ENDINGS = {
     "softmax": lambda logits: logits.softmax(1),
     "log_softmax": lambda logits: logits.log_softmax(1),
+    "per_cent": lambda logits: 100 * logits.softmax(1),
+    "levels": lambda logits: (255 * logits.softmax(1)).round(),
     "eight_bits": lambda logits: (255 * logits.softmax(1)).floor() / 255,
 }
 
@@ -73,8 +75,9 @@ def test_a_models_own_probabilities_are_its_confidence(ending):
     assert list(records.confidence) == pytest.approx(expected.tolist(), abs=1 / 255)
 
 
-def test_a_model_that_gives_only_its_answer_has_no_calibration():
-    model = {"m": {"model": lambda x: SHARP(x).argmax(1).numpy(), "classes": list("abc")}}
+@pytest.mark.parametrize("ending", [lambda logits: logits.argmax(1), torch.sigmoid])
+def test_a_model_that_gives_no_probabilities_has_no_calibration(ending):
+    model = {"m": {"model": lambda x: ending(SHARP(x)).detach().numpy(), "classes": list("abc")}}
     results = run(model, (IMAGES, LABELS), "clean")
     assert results.records.confidence.isna().all() and not value(results, "clean", "ece")
 
@@ -129,6 +132,18 @@ def test_the_default_command_attacks_an_onnx_export_as_hard_as_its_original(insi
     assert "float and onnx agree on all 24 images" in results.verdict.replace(
         "onnx and float", "float and onnx"
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_export_of_an_export_is_read_and_attacked_as_the_first_model_is():
+    network, data = convnet(), labelled(Normalised(convnet()), 24)
+    torch.onnx.export(network, (data[0][:2],), "net.onnx", dynamo=False)
+    models = {"float": {"model": network, "mean": 0.1, "std": 0.8}}
+    models["onnx"] = {"model": "net.onnx", "reference": "float"}
+    models["int8"] = {"model": "net.onnx", "reference": "onnx"}
+    results = run(models, data, "fgsm", eps=0.01)
+    assert value(results, "clean", "accuracy") == [1, 1, 1]
+    assert len(set(accuracies := value(results, "fgsm", "accuracy"))) == 1 > accuracies[0]
 
 
 def test_a_reference_must_be_a_model_of_the_run():

@@ -130,7 +130,8 @@ def test_files_that_were_passed_over_are_counted_and_thumbnails_are_not_images(t
         (root / name).write_bytes((root / "red/0.png").read_bytes())
     source = open_source(root)
     assert len(source.items) == 6
-    assert source.notes[0].endswith("3 in all: blue/scan.dcm, red/a.tga, red/nosuffix.")
+    assert source.notes[0].endswith("The files are blue/scan.dcm, red/a.tga, red/nosuffix.")
+    assert "3 in all" in source.notes[0]
 
 
 def test_a_huge_file_is_judged_by_its_header():

@@ -100,6 +100,7 @@ def test_no_file_names_the_users_folders_and_the_report_no_image():
     colour_folders(home / "site/train", 1, names="012")
     (home / "clinic/0/secret.png").write_bytes((home / "clinic/0/1.png").read_bytes())
     (home / "clinic/1/secret.png").write_text("cut off")
+    (home / "site/test/0/secret.txt").write_text("a remark")
     rows = [
         (f, f.parent.name, f.parent.parent / "ab"[len(f.name) > 5]) for f in home.glob("clinic/*/*")
     ]
@@ -116,7 +117,7 @@ def test_no_file_names_the_users_folders_and_the_report_no_image():
     for file in (file for file in Path("run").rglob("*") if file.is_file()):
         text = pd.read_parquet(file).to_csv() if file.suffix == ".parquet" else file.read_bytes()
         assert "alice" not in f"{file} {text}", file
-    report = Path("run/report.html").read_text()
+    report = Path("run/report.html").read_text() + results.methods
     assert not re.search("secret|image/(png|jpeg)", report) and 'href="images.html"' in report
 
 

@@ -15,6 +15,7 @@ from toys import run_unreported as run
 from brittle import BrittleError
 from brittle.analysis.shifts import fall
 from brittle.analysis.summary import share_of
+from brittle.core.imagenet import synsets
 
 DATA = labelled(linear(), 40)
 
@@ -66,6 +67,13 @@ def test_a_shift_whose_numbers_count_other_classes_is_refused():
     images, labels = labelled(linear(4), 80, seed=1)
     with pytest.raises(BrittleError, match="bare numbers, which may count other classes"):
         run(linear(4), labelled(linear(4)), "clean", shifts={"s": (images, (labels + 1) % 4)})
+
+
+def test_imagenet_c_is_not_taken_for_one_test_set():
+    colour_folders(Path("val"), names=synsets()[:3])
+    colour_folders(Path("c/fog/1"), names=synsets()[:3])
+    with pytest.raises(BrittleError, match="many corrupted copies"):
+        run(colour_model(), "val", "clean", size=8, shifts={"c": "c"})
 
 
 def noisy(pixels):

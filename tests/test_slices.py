@@ -13,6 +13,7 @@ from toys import COLOURS, colour_image, colour_model, run, run_unreported
 
 import brittle
 from brittle.analysis.slices import surely_worse
+from brittle.data.columns import slices_of
 
 MODEL = {"m": {"model": colour_model(), "classes": COLOURS}}
 
@@ -79,7 +80,7 @@ def test_a_finished_run_is_sliced_without_its_model_or_data(sheet, command):
     assert set(pd.read_csv("run/slices.csv").by) == {"age", "class"}
     assert set(brittle.load("run", by="site").slices.by) == {"site", "class"}
     code, _, err = command("report", "run", "--by", "patient")
-    assert (code, "free text is stored only if" in err) == (1, True)
+    assert (code, "is stored only if" in err) == (1, True)
     assert "p_1" not in pd.read_parquet("run/images.parquet").to_csv()
 
 
@@ -125,7 +126,9 @@ def test_slices_that_do_not_differ_are_seldom_named(images, accuracy):
             manifest=SimpleNamespace(data=SimpleNamespace(labelled=True, kind="label sheet")),
             slicing=SimpleNamespace(columns={"camera": slices}),
             clean=SimpleNamespace(models={"m": SimpleNamespace(right=right)}),
+            of_groups=False,
         )
+        view.whole = view
         return bool(surely_worse(view))
 
     assert sum(is_named(accuracy) for _ in range(runs)) <= 0.05 * runs
@@ -146,3 +149,47 @@ def test_names_of_slices_stay_text(sheet):
     assert f"'{name}" in set(pd.read_csv("run/slices.csv").slice)
     failures = pd.read_csv(io.StringIO(Path("run/failures.csv").read_text()))
     assert set(failures["'@<i>"]) == {f"'{name}"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([*range(1, 25), *[100] * 96], {"1 to 24": 24, "100": 96}),
+        (
+            [f"{50 * n:,}" for n in range(1, 41)],
+            {"50 to 500": 10, "550 to 1000": 10, "1050 to 1500": 10, "1550 to 2000": 10},
+        ),
+        (
+            [*(f"{n},5" for n in range(24)), "n/a"],
+            {"0.5 to 5.5": 6, "6.5 to 11.5": 6, "12.5 to 17.5": 6, "18.5 to 23.5": 6, "": 1},
+        ),
+        (["a"] * 9 + ["call Mr Smith"] + [""] * 5, {"a": 9, "(rare)": 1, "": 5}),
+    ],
+    ids=["ties", "thousands", "decimal commas", "rare"],
+)
+def test_a_columns_cells_become_these_slices(cells, expected):
+    slices, _ = slices_of(pd.DataFrame({"x": cells}), ())
+    assert slices.x.value_counts().to_dict() == expected
+
+
+def test_a_column_about_people_is_used_only_if_asked_for():
+    table = pd.DataFrame(dict.fromkeys(["patient_id", "Name", "site_name"], ["a", "b"] * 6))
+    assert list(slices_of(table, ())[0]) == ["site_name"]
+    assert list(slices_of(table, ["Name"])[0]) == ["Name", "site_name"]
+
+
+def test_a_later_command_loses_neither_a_column_nor_a_weak_slice(sheet):
+    run_unreported(MODEL, "photos/labels.csv", "clean", out="run")
+    sheet[["image", "label"]].to_csv("photos/labels.csv", index=False)
+    results = run_unreported(MODEL, "photos/labels.csv", "fgsm", eps=0.01, limit=6, out="run")
+    assert "m is weak where camera is old: it is right on 25.0% of those 32" in results.verdict
+
+
+def test_a_table_of_absolute_paths_can_grow_into_another_folder(sheet):
+    Path("later").mkdir()
+    colour_image(0, 500).save("later/0.png")
+    table = sheet.assign(image=[str(Path("photos", name).absolute()) for name in sheet.image])
+    run_unreported(MODEL, table, "clean", out="run")
+    table.loc[96] = [str(Path("later/0.png").absolute()), "red", "new", "a", 1, ""]
+    images = set(run_unreported(MODEL, table, "clean", out="run").records.image)
+    assert images == {*sheet.image, "later/0.png"}

@@ -93,6 +93,7 @@ class Analysis:
         self.slicing = Slicing(store.columns().reindex(images), self.classes, manifest)
         self.groups = Groups(manifest, records.clean)
         self.members = {name: [name] for name in manifest.models}  # of each thing compared
+        self.whole = self  # a view of it may have fewer images
         self.by_model, self.points = self, pd.DataFrame(columns=summary.COLUMNS)
         self._results: list[Result] = [*self.curves, *self.grids, *self.spectra]
         self.trust = trust = Trust(manifest, records, self._results)
@@ -289,6 +290,8 @@ class Analysis:
         done |= {curve.description.key: curve.counts for curve in (self.clean, *self.attacks)}
         for grid in self.grids:
             done[grid.description.key] = grid.counts
+            if grid.is_shifted:
+                yield from notes.shift_notes(grid, self.records, self.duplicates)
             on_grid = notes.grid_notes(grid, self.manifest, self.summary)
             yield from (Note(text=text, study=grid.description.key) for text in on_grid)
         for worst in self.worst_cases:

@@ -7,6 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from brittle.core.errors import some_of
+from brittle.core.naming import FILES_ARE
 from brittle.store.manifest import MeasurementEntry, Note
 from brittle.store.run import ImageEntry
 
@@ -36,7 +37,7 @@ class Duplicates:
                 f"{len(copies)} of the {len(self.entries)} images are duplicates, so every figure "
                 f"is over the {len(self.distinct)} distinct ones."
             )
-            yield Note(text=text, files=f"They are {named}.")
+            yield Note(text=f"{text}{FILES_ARE}{named}.")
         if clashes := [copy.image for copy, first in copies if copy.label != first.label]:
             text = f"Duplicates that have another label than their original: {len(clashes)}."
-            yield Note(text=text, files=f"They are {some_of(clashes)}.")
+            yield Note(text=f"{text}{FILES_ARE}{some_of(clashes)}.")

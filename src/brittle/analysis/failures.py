@@ -10,7 +10,7 @@ from brittle.core.records import SHIFTS, Description
 from brittle.store.pictures import attacked_file, picture_file
 
 COLUMNS = ["model", "study", "condition", "norm", "eps", "image", "label", "prediction"]
-COLUMNS += ["confidence", "original"]
+COLUMNS += ["confidence", "distance", "original"]
 FLIPPED = "flipped"  # the study of the images on which an export and its original disagree
 SHOWN = 600  # failures in images.html, shared among the models and the studies
 

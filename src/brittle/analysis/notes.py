@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import pandas as pd
 
 from brittle.analysis.curves import Curve
+from brittle.analysis.duplicates import Duplicates
 from brittle.analysis.grids import OVERALL, Grid, family
 from brittle.analysis.records import Records
 from brittle.core.errors import some_of
+from brittle.core.naming import FILES_ARE
 from brittle.core.radii import format_radius
 from brittle.core.records import RELEASED, Status
 from brittle.store.manifest import Manifest, MeasurementEntry, Note
@@ -48,8 +50,8 @@ def data_notes(manifest: Manifest, count: int) -> Iterator[str]:
 
 def unreadable(manifest: Manifest) -> Iterator[Note]:
     if skipped := list(manifest.data.skipped):
-        text = f"Images that can't be read were left out for every model: {len(skipped)} in all."
-        yield Note(text=text, files=f"They are {some_of(skipped)}.")
+        text = f"Images were left out for every model as unreadable, {len(skipped)} in all."
+        yield Note(text=f"{text}{FILES_ARE}{some_of(skipped)}.")
 
 
 def class_notes(summary: pd.DataFrame) -> Iterator[Note]:
@@ -61,6 +63,14 @@ def class_notes(summary: pd.DataFrame) -> Iterator[Note]:
             "for a class's accuracy or rank to mean much."
         )
         yield Note(text=text, study=f"classwise-{rows.norm.iloc[0]}")
+
+
+def shift_notes(grid: Grid, records: Records, own: Duplicates) -> Iterator[Note]:
+    """Note the images of a shifted test set that are there twice, or are the run's own too."""
+    images, title = records.images(grid.description), grid.description.title
+    yield from (Note(text=f"{title}: {note.text}") for note in images.notes())
+    if shared := len(images.first.keys() & own.first.keys()):
+        yield Note(text=f"{title}: {shared} of its images are among the run's own as well.")
 
 
 def unequal_images(counts: Collection[int]) -> Iterator[str]:

@@ -46,10 +46,9 @@ class Slice(NamedTuple):
 
 
 def slice_table(analysis: Analysis) -> pd.DataFrame:
-    """The figures of each model. The images are those that the scorecard rests on."""
-    rows, view = [], analysis.headline
-    figures = list(_figures(view))
-    for by, slices in view.slicing.columns.items():
+    """Each model's figures, on all the images that it has finished in each study."""
+    rows, figures = [], list(_figures(analysis))
+    for by, slices in analysis.slicing.columns.items():
         for description, model, values, measure, eps in figures:
             array = values.to_numpy(float)
             own = slices.reindex(values.index)
@@ -151,7 +150,8 @@ def surely_worse(view: Analysis) -> list[Slice]:
     """For each model and column, the slice that is most surely worse than the rest, if any is."""
     found: dict[tuple[str, str], Slice] = {}
     if view.manifest.data.kind != "sample":
-        for each in sorted(clean_slices(view), key=lambda each: each.p):
+        whole = view.whole.by_group if view.of_groups else view.whole  # with every clean image
+        for each in sorted(clean_slices(whole), key=lambda each: each.p):
             if each.p < ALPHA:
                 found.setdefault((each.model, each.by), each)
     return list(found.values())

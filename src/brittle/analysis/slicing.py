@@ -7,7 +7,9 @@ from brittle.core.columns import CLASS_COLUMNS, column_named
 from brittle.store.manifest import Manifest
 
 EMPTY = "(empty)"
-NOT_STORED = "A column of free text is stored only if brittle compare has it in --by."
+NOT_STORED = (
+    "A column of free text, or about people, is stored only if brittle compare has it in --by."
+)
 
 
 class Slicing:
@@ -18,7 +20,7 @@ class Slicing:
         self._stored, self._classes, self._names = (
             stored,
             classes.reindex(stored.index),
-            [*stored, *free],
+            list(dict.fromkeys([*stored, *free, *filter(None, [manifest.data.label_column])])),
         )
         self.of_classes = next(iter(free), "")  # the name that the classes go by
         asked = manifest.by or self._distinct(manifest.data.few_valued)
@@ -45,6 +47,6 @@ class Slicing:
 def _in_order(cells: pd.Series) -> pd.Series:
     """The cells as categories: numbers by their size, then text, and then the empty one."""
     names = pd.Series(cells.unique())
-    starts = pd.to_numeric(names.str.partition(" to ")[0].str.replace(",", "."), errors="coerce")
+    starts = pd.to_numeric(names.str.partition(" to ")[0], errors="coerce")
     keys = pd.DataFrame({"empty": names == EMPTY, "number": starts, "name": names})
     return cells.astype(pd.CategoricalDtype(keys.sort_values(list(keys)).name))

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from brittle.core.seeding import keyed_seed
 
+# In a note, it starts the names of the user's files, which stay out of what is passed on.
+FILES_ARE = " The files are "
 CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

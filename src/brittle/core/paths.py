@@ -20,15 +20,15 @@ def last_name(path: str) -> str:
 
 
 def below_shared_folder(paths: Sequence[str], folder: Path | None = None) -> list[str]:
-    """Cut absolute paths down to their part below `folder`, or else below the folder they share."""
-    absolute = {p: PurePosixPath(p.replace("\\", "/")) for p in set(paths) if ABSOLUTE.match(p)}
-    if not absolute:
+    """Cut paths that lead outside to their part below `folder`, or below the one they share."""
+    outside = {p: PurePosixPath(p.replace("\\", "/")) for p in set(paths) if leads_outside(p)}
+    if not outside:
         return list(paths)
-    levels = zip(*{path.parent.parts for path in absolute.values()}, strict=False)
+    levels = zip(*{path.parent.parts for path in outside.values()}, strict=False)
     shared = tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
     if folder and shared[: len(own := folder.absolute().parts)] == own:
         shared = own
-    return ["/".join(absolute[p].parts[len(shared) :]) if p in absolute else p for p in paths]
+    return ["/".join(outside[p].parts[len(shared) :]) if p in outside else p for p in paths]
 
 
 def without_folders(value: Any, files: Iterable[Path]) -> Any:

@@ -1,6 +1,8 @@
 """A table's further columns, such as each image's camera, by which results can be sliced."""
 
+import re
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,11 +10,18 @@ import numpy as np
 from brittle.core.paths import below_shared_folder
 from brittle.data.sheet_text import plain_cell
 from brittle.data.spelling import one_spelling
+from brittle.data.splits import words
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
-FEW_VALUES = 20
+FEW_VALUES, FEWEST_IMAGES, RARE = 20, 5, "(rare)"
+PERSONAL = re.compile(
+    r"\b(patient|person|subject|participant|user|customer|client|doctor|author|owner|operator|email"
+    r"|address|birth|dob|mrn|ssn|note|remark|comment|surname)s?( (id|name|number|no))?$"
+    r"|^((first|last|full) )?name$|^id$"
+)
+GROUPED = r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"
 NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "unknown", "-", "?")
 
 
@@ -32,19 +41,23 @@ def further_columns(table: Any, ids: Sequence[str], rows: Sequence[int] | None) 
 def slices_of(columns: Any, asked: Collection[str]) -> tuple["DataFrame", list[str]]:
     """Each image's slice in each column, and the columns that have only a few values.
 
-    Numbers become their quartiles. Free text, such as people's names, is left out unless asked for.
+    Numbers become their quartiles. What may name a person is left out unless it is asked for: free
+    text, a column about people, and a value that hardly any images share.
     """
     import pandas as pd
 
     columns = pd.DataFrame(columns)
     slices, few = columns[[]].copy(), []
     for name, column in columns.items():
-        cells = _as_text(column)
-        if cells[cells != ""].nunique() <= min(FEW_VALUES, len(cells) / 2):
-            slices[name] = cells
+        if name not in asked and PERSONAL.search(" ".join(words(name))):
+            continue
+        counts = (cells := _as_text(column)).value_counts().drop("", errors="ignore")
+        if len(counts) <= min(FEW_VALUES, len(cells) / 2):
+            rare = [] if name in asked else counts.index[counts < FEWEST_IMAGES]
+            slices[name] = cells.mask(cells.isin(rare), RARE)
             few.append(name)
         elif (numbers := _numbers_in(cells)) is not None:
-            slices[name] = _quartiles(cells, numbers)
+            slices[name] = _quartiles(numbers).reindex(cells.index, fill_value="")
         elif name in asked:
             slices[name] = cells
     return slices, few
@@ -61,19 +74,29 @@ def _numbers_in(cells: "Series") -> "Series | None":
     """The numbers of the cells that have one. None if the column holds other text."""
     import pandas as pd
 
-    # Beside a decimal point a comma groups digits, and otherwise it is the decimal mark.
-    has_point = cells.str.contains(".", regex=False).any()
-    numbers = pd.to_numeric(cells.str.replace(",", "" if has_point else "."), errors="coerce")
-    is_missing = cells.str.casefold().isin(NO_NUMBER)
-    return (
-        numbers.dropna() if (numbers.notna() | is_missing).all() and not is_missing.all() else None
+    # A comma groups digits only if it does so in every cell. Otherwise it is the decimal mark.
+    if cells[cells.str.contains(",")].str.fullmatch(GROUPED).all():
+        plain = cells.str.replace(",", "")
+    else:
+        plain = cells.str.replace(r"\.(?=\d{3})", "", regex=True).str.replace(",", ".")
+    numbers, is_missing = (
+        pd.to_numeric(plain, errors="coerce"),
+        cells.str.casefold().isin(NO_NUMBER),
     )
+    is_numeric = (numbers.notna() | is_missing).all() and not is_missing.all()
+    return numbers.dropna().astype(float) if is_numeric else None
 
 
-def _quartiles(cells: "Series", numbers: "Series") -> "Series":
-    """Name each cell's quarter by the least and the greatest cell in it."""
-    numbers, slices = numbers.sort_values(kind="stable"), cells.str[:0]
-    edges = np.quantile(numbers, [0.25, 0.5, 0.75], method="lower")
-    for _, members in numbers.groupby(np.searchsorted(edges, numbers)):
-        slices[members.index] = " to ".join(dict.fromkeys(cells[members.index[[0, -1]]]))
-    return slices
+def _quartiles(numbers: "Series") -> "Series":
+    """Name each number's quarter by its ends, in as few digits as tell them apart."""
+    quarters = np.ceil(4 * numbers.rank() / len(numbers))  # equal numbers share their middle rank
+    ends = numbers.groupby(quarters).agg(["min", "max"])
+    for digits in range(4, 18):
+        texts = ends.map(partial(_written, digits=digits))
+        if len({*texts.to_numpy().flat}) == len({*ends.to_numpy().flat}):
+            break
+    return quarters.map(texts.apply(lambda pair: " to ".join(dict.fromkeys(pair)), axis=1))
+
+
+def _written(number: float, digits: int) -> str:
+    return np.format_float_positional(number, digits, fractional=False, trim="-")

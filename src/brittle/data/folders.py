@@ -6,6 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from brittle.core.errors import BrittleError, some_of
+from brittle.core.naming import FILES_ARE
 from brittle.data.source import FileSource, Item
 
 # HEIC and JPEG XL are here so that a photograph Pillow can't read is named, not passed over.
@@ -31,8 +32,8 @@ def is_image(file: Path) -> bool:
 
 def passed_over(names: Sequence[str]) -> list[str]:
     """A note that counts the files which were not taken for images, if there are any."""
-    note = f"Passed over as not images by their names, {len(names)} in all: {some_of(names, 4)}."
-    return [note] if names else []
+    note = f"Passed over as not images by their names, {len(names)} in all."
+    return [f"{note}{FILES_ARE}{some_of(names, 4)}."] if names else []
 
 
 def files_under(folder: Path) -> list[Path]:

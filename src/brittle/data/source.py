@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -58,10 +58,20 @@ class Source(ABC):
     def digest(self, item: Item) -> str:
         return self.read(item)[1]
 
-    def keep_ids(self, known: Collection[str]) -> None:
-        """Let each image that a run folder knows by its whole path keep that as its id."""
-        if ids := {item.id: item.place for item in self.items if item.place in known}:
-            self.items = [replace(item, id=str(ids.get(item.id, item.id))) for item in self.items]
+    def keep_ids(self, known: Mapping[str, str]) -> None:
+        """Give files the ids that a run folder knows them by, which may start from another folder.
+
+        `known` has the digest of each of those ids.
+        """
+        if not known or known.keys() <= {item.id for item in self.items}:
+            return
+        first, digest = next(iter(known.items()))
+        files = {item.place: item for item in self.items if isinstance(item.place, str)}
+        alike = (path for path in files if path.endswith(first) and Path(path).is_file())
+        if path := next((path for path in alike if self.digest(files[path]) == digest), None):
+            paths = {path.removesuffix(first) + image: image for image in known}
+            ids = {files[path].id: image for path, image in paths.items() if path in files}
+            self.items = [replace(item, id=ids.get(item.id, item.id)) for item in self.items]
             self.columns = None if self.columns is None else self.columns.rename(index=ids)
 
     def shuffled(self, seed: int) -> list[Item]:

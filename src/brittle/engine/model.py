@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 N = TypeVar("N", bound=nn.Module)
 GPU_SYNC_EVERY = 4
+WHOLES = (1, 100, 255)  # that probabilities add up to: as they are, in per cent, or in 8 bits
 COARSE_ROUNDING = 0.05  # of the sum of probabilities in 8 or 16 bits
 
 
@@ -51,12 +52,16 @@ class Outputs(NamedTuple):
         return _as_logits(outputs, self.are_probabilities)
 
     def confidence(self, outputs: Tensor) -> Tensor:
-        """The probability of the top class. It is NaN for a model that gives only its answer."""
-        if ((self.of_probe == 0) | (self.of_probe == 1)).all():
+        """The probability of the top class, or NaN where the outputs don't give one."""
+        probe = self.of_probe
+        if ((probe == 0) | (probe == 1)).all():  # only its answer
             return torch.full_like(outputs[..., 0], math.nan)
-        if _are_probabilities(self.of_probe, COARSE_ROUNDING):
-            return outputs.amax(-1).clamp(0, 1)
-        return outputs.softmax(-1).amax(-1)
+        for whole in WHOLES:
+            if _are_probabilities(probe / whole, COARSE_ROUNDING):
+                return (outputs.amax(-1) / whole).clamp(0, 1)
+        # Separate sigmoids say nothing of one class against the others.
+        are_sigmoids = ((outputs > 0) & (outputs <= 1)).all(-1) & ((probe > 0) & (probe <= 1)).all()
+        return outputs.softmax(-1).amax(-1).masked_fill(are_sigmoids, math.nan)
 
 
 @dataclass

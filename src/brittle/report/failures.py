@@ -6,7 +6,7 @@ import pandas as pd
 
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.failures import FLIPPED, shown_failures
-from brittle.core.radii import NORMS, format_radius
+from brittle.core.radii import NORMS, format_distance, format_radius
 from brittle.core.records import SHIFTS
 from brittle.report.gallery import data_uri
 
@@ -29,7 +29,10 @@ def _card(analysis: Analysis, failure: Any) -> dict[str, Any]:
         f"{by} = {its[failure.image]}" for by, its in columns.items() if by != slicing.of_classes
     ]
     changed = "attacked" if failure.norm else "as shown" if failure.study == SHIFTS else "changed"
-    files = {"clean": failure.clean_picture, changed: failure.picture}
+    files = {
+        "clean" if analysis.has_clean else "mildest": failure.clean_picture,
+        changed: failure.picture,
+    }
     contents = {name: analysis.store.files.read(file) for name, file in files.items() if file}
     facets = {"model": [failure.model], "class": [failure.label], "condition": [condition]}
     return {
@@ -47,8 +50,9 @@ def _condition(analysis: Analysis, failure: Any) -> tuple[str, str]:
     if failure.study == FLIPPED:
         return "Differs from its original", f", which says {failure.original}"
     if failure.norm:
-        at = "" if pd.isna(failure.eps) else f" at {format_radius(failure.eps, failure.norm)}"
-        return f"{NORMS[failure.norm].title} attack", f": {description.title}{at}"
+        at = format_distance(failure.distance, failure.norm)
+        at = at if pd.isna(failure.eps) else format_radius(failure.eps, failure.norm)
+        return f"{NORMS[failure.norm].title} attack", f": {description.title} at {at}"
     if description.kind == "corruptions":
         name, _, severity = failure.condition.partition("/")
         return f"Corruption {name}", f", from severity {severity}"

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from brittle.core.naming import file_stem
+from brittle.core.naming import FILES_ARE, file_stem
 from brittle.core.paths import last_name
 from brittle.store.files import Files, parsed
 
@@ -188,6 +189,8 @@ def _is_quick_pgd(entry: Values) -> bool:
 def _manifest(old: Values) -> Values:
     data = old["data"]
     data["name"] = last_name(data["name"])
+    for note in data["notes"]:
+        note["text"] = re.sub(r"^(Passed over .*? in all): ", rf"\1.{FILES_ARE}", note["text"])
     if data.get("bit_depth", 0) == 0:
         data |= {"bit_depth": 16, "depth_unchecked": True}
     models = {name: _model(model) for name, model in old["models"].items()}

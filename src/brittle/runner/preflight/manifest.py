@@ -43,6 +43,7 @@ def new_manifest(
         fingerprint=selection.fingerprint(),
         available=len(source.items),
         bit_depth=selection.bit_depth,
+        label_column=source.label_column,
         skipped=survey.unreadable,
         notes=[Note(text=text) for text in notes],
     )

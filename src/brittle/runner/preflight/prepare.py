@@ -2,12 +2,12 @@
 
 import logging
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from brittle.config.settings import Settings
 from brittle.core.access import Access
-from brittle.core.columns import CLASS_COLUMNS
 from brittle.core.errors import BrittleError
 from brittle.core.records import NOISE
 from brittle.data import open_source
@@ -68,6 +68,10 @@ def plan(settings: Settings, store: RunStore) -> list[Measurement]:
         return plan_measurements(settings)
     logger.info("Resuming %s, which holds %s", store.name, ", ".join(before.measurements))
     check_same(store.name, "the seed", before.seed, settings.seed, f"pass --seed {before.seed}")
+    for name, spec in settings.models.items():
+        path = str(spec.model) if isinstance(spec.model, str | Path) else name
+        if path in before.models and name not in before.models and path not in settings.models:
+            refuse(store.name, f"that knows {name} as {path}", f"write it as {path}={path}")
     if before.data.restricted != settings.restrict_classes:
         how, way_out = ("with", "pass") if before.data.restricted else ("without", "leave out")
         refuse(store.name, f"{how} --restrict-classes", f"{way_out} that flag")
@@ -239,9 +243,10 @@ def register(
     manifest = merge(before, now)
     for item in context.items:  # an image that was skipped before may have been mended
         manifest.data.skipped.pop(item.id, None)
-    asked = {*manifest.by, *store.columns()}
-    slices, manifest.data.few_valued = slices_of(context.reader.source.columns, asked)
-    manifest.by = [by for by in manifest.by if by in (*CLASS_COLUMNS, *slices)]
+    few_valued = before.data.few_valued if before else []
+    asked = {*manifest.by, *store.columns()}.difference(few_valued) | {*manifest.by}
+    slices, few = slices_of(context.reader.source.columns, asked)
+    manifest.data.few_valued = [*few, *(name for name in few_valued if name not in slices)]
     store.save_manifest(manifest)
     store.save_images(selection.entries)
     for key, entries in selection.shifts.items():

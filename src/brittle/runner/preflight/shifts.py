@@ -28,6 +28,11 @@ def open_shift(
         source = _source(settings.shifts[name], Choices.of(settings))
         if not (source.labelled and main.source.labelled) or main.source.kind == RELEASED:
             raise BrittleError("A fall in accuracy needs labelled, clean images in both sets.")
+        if source.kind == RELEASED:
+            raise BrittleError(
+                "It holds many corrupted copies of each image. Give the folder of one, such as "
+                "fog/3, or run it all as --data with --study corruptions."
+            )
         at_depth = settings.model_copy(update={"bit_depth": bit_depth})
         selection = select_images(source, at_depth, context.store, key)
         if 0 < selection.survey.brightest <= DARK:
