@@ -163,9 +163,13 @@ def test_names_of_slices_stay_text(sheet):
             [*(f"{n},5" for n in range(24)), "n/a"],
             {"0.5 to 5.5": 6, "6.5 to 11.5": 6, "12.5 to 17.5": 6, "18.5 to 23.5": 6, "": 1},
         ),
+        (
+            [*["1 000"] * 40, *range(1, 25), "#DIV/0!"],
+            {"1 to 16": 16, "17 to 24": 8, "1000": 40, "(not a number)": 1},
+        ),
         (["a"] * 9 + ["call Mr Smith"] + [""] * 5, {"a": 9, "(rare)": 1, "": 5}),
     ],
-    ids=["ties", "thousands", "decimal commas", "rare"],
+    ids=["ties", "thousands", "decimal commas", "spaces and an error", "rare"],
 )
 def test_a_columns_cells_become_these_slices(cells, expected):
     slices, _ = slices_of(pd.DataFrame({"x": cells}), ())

@@ -21,6 +21,7 @@ PERSONAL = re.compile(
     r"|address|birth|dob|mrn|ssn|note|remark|comment|surname)s?( (id|name|number|no))?$"
     r"|^((first|last|full) )?name$|^id$"
 )
+MOSTLY, NOT_A_NUMBER = 0.8, "(not a number)"
 GROUPED = r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"
 NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "unknown", "-", "?")
 
@@ -57,7 +58,8 @@ def slices_of(columns: Any, asked: Collection[str]) -> tuple["DataFrame", list[s
             slices[name] = cells.mask(cells.isin(rare), RARE)
             few.append(name)
         elif (numbers := _numbers_in(cells)) is not None:
-            slices[name] = _quartiles(numbers).reindex(cells.index, fill_value="")
+            quartiles = _quartiles(numbers).reindex(cells.index, fill_value=NOT_A_NUMBER)
+            slices[name] = quartiles.mask(cells.str.casefold().isin(NO_NUMBER), "")
         elif name in asked:
             slices[name] = cells
     return slices, few
@@ -71,20 +73,18 @@ def _as_text(column: "Series") -> "Series":
 
 
 def _numbers_in(cells: "Series") -> "Series | None":
-    """The numbers of the cells that have one. None if the column holds other text."""
+    """The numbers of the cells that have one. None unless most of the filled cells do."""
     import pandas as pd
 
-    # A comma groups digits only if it does so in every cell. Otherwise it is the decimal mark.
-    if cells[cells.str.contains(",")].str.fullmatch(GROUPED).all():
+    cells = cells[~cells.str.casefold().isin(NO_NUMBER)].str.normalize("NFKC").str.replace(" ", "")
+    # A comma groups digits unless it is plainly the decimal mark in some number.
+    with_comma = cells[cells.str.fullmatch(r"-?[\d.]+,[\d.,]+")]
+    if with_comma.str.fullmatch(GROUPED).all():
         plain = cells.str.replace(",", "")
     else:
         plain = cells.str.replace(r"\.(?=\d{3})", "", regex=True).str.replace(",", ".")
-    numbers, is_missing = (
-        pd.to_numeric(plain, errors="coerce"),
-        cells.str.casefold().isin(NO_NUMBER),
-    )
-    is_numeric = (numbers.notna() | is_missing).all() and not is_missing.all()
-    return numbers.dropna().astype(float) if is_numeric else None
+    numbers = pd.to_numeric(plain, errors="coerce").dropna().astype(float)
+    return numbers if len(numbers) > MOSTLY * len(cells) else None
 
 
 def _quartiles(numbers: "Series") -> "Series":
