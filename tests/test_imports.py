@@ -11,7 +11,7 @@ ROOT = Path(brittle.__file__).parent
 LAYERS = [
     "core",
     "config threats",
-    "distortions attacks remedies",
+    "distortions attacks remedies bounds",
     "models",
     "data",
     "engine store",
@@ -33,6 +33,7 @@ UNKNOWN_TO = {
     "report": LOADS_TORCH,
     "store": (*LOADS_TORCH, "brittle.attacks"),
     "attacks": ("rich", "pathlib"),
+    "bounds": ("rich", "pathlib", "brittle.core.records"),
     "engine": ("brittle.attacks.pgd", "brittle.attacks.autoattack", "brittle.data", "pathlib"),
 }
 UNKNOWN_TO["engine"] += tuple(f"brittle.core.records.{kind}" for kind in ("Record", "Description"))
