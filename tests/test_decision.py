@@ -158,7 +158,7 @@ def test_every_study_has_a_reference():
     known = Path(publication.__file__).with_name("references.bib").read_text(encoding="utf-8")
     tables = publication.CITED, publication.CITED_OPTIONS, publication.CITED_DATA
     wanted = " ".join(keys for table in tables for keys in table.values())
-    assert {*wanted.split(), publication.SPARSE_RS} == cited(known)
+    assert {*wanted.split(), publication.SPARSE_RS, publication.SMOOTHING} == cited(known)
 
 
 def test_a_model_that_met_fewer_attacks_comes_last():

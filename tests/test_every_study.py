@@ -23,8 +23,10 @@ from toys import (
 from brittle.attacks import ATTACKS
 from brittle.runner.memory import probe_pixels
 from brittle.runner.preflight.recheck import recheck
-from brittle.studies import STUDIES
+from brittle.studies import STUDIES as ALL_STUDIES
 
+# No proof can follow the curved model here, so test_certify.py stops and extends that study.
+STUDIES = {name: study for name, study in ALL_STUDIES.items() if name != "certify"}
 DATA = labelled(rowwise(), 7)
 PROBE = probe_pixels((3, 8, 8), "cpu")
 

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pandas as pd
 import pytest
-from toys import labelled, rowwise, run_unanalysed, shortest
+from toys import convnet, labelled, rowwise, run_unanalysed, shortest
 
 from brittle.attacks import ATTACKS
 from brittle.core.seeding import image_seed, keyed_seed
@@ -44,6 +44,7 @@ COMMANDS = {
         for name, attack in ATTACKS.items()
         for norm in attack.radii
     },
+    "certify": {"studies": "certify", "norm": "l2", "eps": "0.02,0.05,0.15"},
     "quick": {"studies": "quick", "eps": RADII["linf"], "export": "png"},
     "quick-l2": {"studies": "quick", "norm": "l2", "eps": RADII["l2"], "export": "exact"},
     "strong-last-rounds": {"studies": "strong", "eps": 0.008, "settings": {"strong.effort": 1e9}},
@@ -99,9 +100,13 @@ def records(name, out=None, **rounding):
         as_rugged if name == "strong-last-rounds" else nullcontext(),
     ):
         models = {"a": rowwise(**rounding), "b": rowwise(1, **rounding)}
+        if name == "certify":  # which needs a network of ReLUs
+            models = {"a": convnet(), "b": {"model": convnet(), "smoothing": 0.02}}
+            labels, given["settings"]["certify.draws"] = labelled(convnet(), 5)[1], 400
         table = run_unanalysed(
             models, (images, labels), out=out if "export" in given else None, **given
         ).records
+    table = table.query("study == 'certify'") if name == "certify" else table
     table = table.drop(columns=[column for column in UNLESS_EMPTY if table[column].isna().all()])
     for column in (c for c in LISTS if c in table):
         lists = [() if value is None else value for value in table.pop(column)]

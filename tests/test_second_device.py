@@ -14,14 +14,18 @@ CUDA = torch.device("cuda", 0)
 ANY_DEVICE = ("_parse_to", "device", "__set__", "_has_compatible_shallow_copy_type")
 
 
+def storage(tensor):
+    return getattr(tensor, "plain", tensor).untyped_storage()  # a proof's trace wraps its tensors
+
+
 def is_there(tensor):
-    return getattr(tensor.untyped_storage(), "pretended", False)
+    return getattr(storage(tensor), "pretended", False)
 
 
 def put_there(output):
     for tensor in tree_leaves(output):
         if isinstance(tensor, torch.Tensor):
-            tensor.untyped_storage().pretended = True
+            storage(tensor).pretended = True
     return output
 
 

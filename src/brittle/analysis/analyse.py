@@ -25,6 +25,7 @@ from brittle.analysis.grids import Grid, grid_rows, gridded, hit_rows, transfer_
 from brittle.analysis.group_comparisons import compare_groups
 from brittle.analysis.groups import Groups
 from brittle.analysis.mce import mce_rows
+from brittle.analysis.proofs import proof_curve, proof_rows, without_upper_bounds
 from brittle.analysis.queries import query_rows
 from brittle.analysis.records import Records
 from brittle.analysis.shifts import fall_rows
@@ -85,6 +86,8 @@ class Analysis:
         self.all_attacks = [c for c in self.attacks + transfers if not c.description.is_control]
         self.worst_cases = worst_cases(clean, self.all_attacks)
         self.unions = unions(self.worst_cases)
+        proofs = (proof_curve(each, records, clean, self.all_attacks) for each in entries("proof"))
+        self.proofs = [curve for curve in proofs if curve.models]
         self.norms = {result.description.norm for result in self.attacks + self.grids} - {""}
 
         self.classes = image_classes(records.clean, store, manifest)  # each image's, by name
@@ -95,7 +98,7 @@ class Analysis:
         self.members = {name: [name] for name in manifest.models}  # of each thing compared
         self.whole = self  # a view of it may have fewer images
         self.by_model, self.points = self, pd.DataFrame(columns=summary.COLUMNS)
-        self._results: list[Result] = [*self.curves, *self.grids, *self.spectra]
+        self._results: list[Result] = [*self.curves, *self.proofs, *self.grids, *self.spectra]
         self.trust = trust = Trust(manifest, records, self._results)
         if withhold:
             self.clean = withholding.fit_curve(clean, trust)
@@ -103,6 +106,10 @@ class Analysis:
                 [withholding.fit_curve(curve, trust) for curve in curves]
                 for curves in (self.attacks, self.worst_cases, self.unions)
             )
+            self.proofs = [
+                without_upper_bounds(withholding.fit_curve(curve, trust), self.worst_cases)
+                for curve in self.proofs
+            ]
             self.grids = [withholding.fit_grid(grid, trust) for grid in self.grids]
             self.spectra = [withholding.fit_spectra(each, trust) for each in self.spectra]
         self.summary = self._summary()
@@ -149,7 +156,7 @@ class Analysis:
     def counts(self) -> set[int]:
         """The numbers of images behind the figures that the scorecard sets side by side."""
         grids = [grid for grid in self.grids if not grid.is_apart]
-        results: list[Curve | Grid] = [self.clean, *self.attacks, *grids]
+        results: list[Curve | Grid] = [self.clean, *self.attacks, *self.proofs, *grids]
         return {count for result in results for count in result.counts.values()}
 
     @cached_property
@@ -169,14 +176,14 @@ class Analysis:
         def counts(result: Curve | Grid) -> dict[str, int]:
             return {model: count(result, model) for model in result.models}
 
-        results: list[Curve | Grid] = [*self.curves, *self.grids]
+        results: list[Curve | Grid] = [*self.curves, *self.proofs, *self.grids]
         if all(counts(result) == result.counts for result in results):
             return self
         view = self._copy()
         view.by_model, view.clean = view, self.clean.first(counts(self.clean))
-        view.attacks, view.worst_cases, view.unions = (
+        view.attacks, view.worst_cases, view.unions, view.proofs = (
             [curve.first(counts(curve)) for curve in curves]
-            for curves in (self.attacks, self.worst_cases, self.unions)
+            for curves in (self.attacks, self.worst_cases, self.unions, self.proofs)
         )
         view.grids = [grid.first(counts(grid)) for grid in self.grids]
         view.summary = view._summary()
@@ -201,9 +208,9 @@ class Analysis:
         each = self._on_first(in_common)
         view = each._copy()
         view.members, view.clean = groups.members, groups.fold_curve(each.clean)
-        view.attacks, view.worst_cases, view.unions = (
+        view.attacks, view.worst_cases, view.unions, view.proofs = (
             [folded for curve in curves if (folded := groups.fold_curve(curve)).models]
-            for curves in (each.attacks, each.worst_cases, each.unions)
+            for curves in (each.attacks, each.worst_cases, each.unions, each.proofs)
         )
         view.grids = [grid for grid in map(groups.fold_grid, each.grids) if grid.models]
         view.spectra = [spectra.joined(groups.members) for spectra in self.spectra]
@@ -226,6 +233,10 @@ class Analysis:
     @property
     def group_comparisons(self) -> pd.DataFrame:
         return self.by_group.comparisons if self.groups.named else pd.DataFrame(columns=COLUMNS)
+
+    def is_smoothed(self, name: str) -> bool:
+        """Whether this model, or any member of this group, is a vote under noise."""
+        return any(self.manifest.models[member].smoothing for member in self.members[name])
 
     def withheld(self, result: Result) -> dict[str, str]:
         """For each model or group whose figures in this result are withheld, a text on why."""
@@ -260,6 +271,8 @@ class Analysis:
             yield from convergence.effort_rows(curve, records)
             if curve.description.kind == "classwise":
                 yield from class_rows(curve, self.classes)
+        for curve in self.proofs:
+            yield from proof_rows(curve)
         for grid in self.grids:
             is_paired = self.has_clean and not grid.is_shifted
             yield from grid_rows(grid, self.clean if is_paired else None)
@@ -287,7 +300,7 @@ class Analysis:
             if entry.kind not in get_args(GridKind):  # a grid's stand in its own section
                 texts += entry.notes
         done = {spectra.description.key: spectra.done for spectra in self.spectra}
-        done |= {curve.description.key: curve.counts for curve in (self.clean, *self.attacks)}
+        done |= {c.description.key: c.counts for c in (self.clean, *self.attacks, *self.proofs)}
         for grid in self.grids:
             done[grid.description.key] = grid.counts
             if grid.is_shifted:

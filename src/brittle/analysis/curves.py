@@ -30,6 +30,8 @@ class Scores:
     hit: pd.DataFrame | None = None
     # Like `right`, for a random model: the lower, the stronger the example, by other draws.
     selection: pd.DataFrame | None = None
+    # Like `right`, where that holds what is proved: whether no attack broke the image.
+    unbroken: pd.DataFrame | None = None
 
     def first(self, count: int) -> "Scores":
         tables = {k: v for k, v in vars(self).items() if isinstance(v, pd.DataFrame | pd.Series)}

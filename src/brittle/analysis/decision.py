@@ -1,18 +1,22 @@
 """The choice in plain words: which model to take, what that costs, and where it is weak."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from brittle.analysis.analyse import Analysis
+from brittle.analysis.proofs import PROVED, UNBROKEN
 from brittle.analysis.ranking import Contest, contests, rankings
 from brittle.analysis.slices import Slice, surely_worse
 from brittle.analysis.statistics import ALPHA
 from brittle.core.errors import listed, some_of
+from brittle.core.radii import NORMS, format_radius
 
 LARGER = 1.5  # times another model's parameters, from which the size is worth a sentence
 MOST_WEAKNESSES = 4
+MOST_BRACKETS = 4  # models, in each norm
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Decision:
     reasons: list[str]
     costs: list[str]
     weaknesses: list[str]
+    brackets: list[str]  # on the true accuracy, where it has a proved lower bound
     doubt: str = ""  # why no one model is chosen, for a reader who doesn't see the rankings
 
     def __str__(self) -> str:
@@ -28,10 +33,11 @@ class Decision:
 
 
 def verdict(analysis: Analysis) -> list[str]:
-    """The whole answer in lines: each ranking, the choice if one is made, and each weak spot."""
+    """The whole answer in lines: each ranking, any choice, what is proved, and each weak spot."""
     decision = decide(analysis)
     choice = "" if decision.doubt else decision
-    return [line for line in map(str, (*rankings(analysis), choice, *decision.weaknesses)) if line]
+    lines = *rankings(analysis), choice, *decision.brackets, *decision.weaknesses
+    return [line for line in map(str, lines) if line]
 
 
 def decide(analysis: Analysis) -> Decision:
@@ -42,10 +48,10 @@ def decide(analysis: Analysis) -> Decision:
     view = analysis.headline
     if len(view.by_group.members) > 1 and not view.groups.alone:
         view = view.by_group
-    found = contests(view)
+    found, brackets = contests(view), list(_brackets(view))
     left = list(reversed(found[0].names)) if found else []
     if len(left) < 2:
-        return Decision("", [], [], list(_weaknesses(view, left)))
+        return Decision("", [], [], list(_weaknesses(view, left)), brackets)
     level = {contest: ALPHA / max(1, len(found) - 1) for contest in found} | {found[0]: ALPHA}
 
     def beats(contest: Contest, winner: str, loser: str) -> bool:
@@ -63,7 +69,7 @@ def decide(analysis: Analysis) -> Decision:
         if len(left) < len(rivals):
             headline = f"Choose {'between' if len(left) == 2 else 'among'} {listed(left)}."
         costs, doubt = list(_size(view, *left[:2])), found[0].doubt(*left[:2])
-        return Decision(start + headline, [], costs, weaknesses, doubt)
+        return Decision(start + headline, [], costs, weaknesses, brackets, doubt)
 
     (chosen,), others = left, [name for name in rivals if name not in left]
     wins = [(c, other) for c in found for other in others if beats(c, chosen, other)]
@@ -72,7 +78,8 @@ def decide(analysis: Analysis) -> Decision:
     if losses and wins:
         headline = f"Choose {chosen}, if {view.accuracy} {wins[0][0].where} matters most."
     costs = [*_gaps("behind", chosen, losses), *_size(view, chosen, others[0])]
-    return Decision(start + headline, list(_gaps("ahead of", chosen, wins)), costs, weaknesses)
+    reasons = list(_gaps("ahead of", chosen, wins))
+    return Decision(start + headline, reasons, costs, weaknesses, brackets)
 
 
 def _gaps(relation: str, chosen: str, pairs: Sequence[tuple[Contest, str]]) -> Iterator[str]:
@@ -82,6 +89,30 @@ def _gaps(relation: str, chosen: str, pairs: Sequence[tuple[Contest, str]]) -> I
         gaps[other].insert(0, f"{contest.gap(chosen, other)} {contest.where}")
     for other, its in reversed(gaps.items()):
         yield f"It is {relation} {other} by {listed(its)}."
+
+
+def _brackets(view: Analysis) -> Iterator[str]:
+    """State both bounds for the best models, at the largest radius where any image is proved."""
+    for curve in view.proofs:
+        proved = view.values(curve, PROVED).dropna(subset="value")
+        radius = max(proved.eps[proved.value > 0], default=curve.radii[0])
+        unbroken = view.values(curve, UNBROKEN).set_index(["model", "eps"]).value
+        norm = curve.description.norm
+        at = f"At {NORMS[norm].title} {format_radius(radius, norm)}"
+        for row in proved[proved.eps == radius].nlargest(MOST_BRACKETS, "value").itertuples():
+            true = f"{at}, the true {view.accuracy} of {row.model} on these images is"
+            if view.is_smoothed(row.model):
+                yield (
+                    f"{at}, {row.model} is certified on {row.value:.1%} of these images. Each "
+                    "certificate is wrong with probability at most "
+                    f"{curve.description.settings['alpha']:g}."
+                )
+            elif math.isnan(most := unbroken[row.model, radius]):
+                yield f"{true} proved to be at least {row.value:.1%}."
+            elif most == row.value:
+                yield f"{true} exactly {most:.1%}: every image is either proved or broken."
+            else:
+                yield f"{true} from {row.value:.1%} (proved) to {most:.1%} (unbroken)."
 
 
 def _size(view: Analysis, first: str, second: str) -> Iterator[str]:

@@ -18,9 +18,8 @@ from brittle.store.merging import probes_differ
 
 KEYS = ["study", "model", "source", "condition", "norm", "eps", "metric"]
 OF_PAIRS = ("cosine_similarity", "classes_won")
-SHARES = (
-    "accuracy|error|fooled|share|survival|hit_rate|agreement|ece|fall"  # the metrics that end at 1
-)
+# The metrics that end at 1.
+SHARES = "accuracy|error|fooled|share|survival|hit_rate|agreement|ece|fall|proved|open|unbroken"
 
 
 class Groups:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import Curve, overall
 from brittle.analysis.grids import Grid
+from brittle.analysis.proofs import PROVED
 from brittle.core.radii import format_radius
 
 
@@ -30,5 +31,6 @@ def _headlines(analysis: Analysis) -> Iterator[tuple[Curve | Grid, str]]:
     yield analysis.clean, "agreement"
     for worst in analysis.worst_cases:
         yield from ((worst, metric) for metric in ("accuracy", "hit_rate", "median_distance"))
+    yield from ((curve, PROVED) for curve in analysis.proofs)
     yield from ((union, "accuracy") for union in analysis.unions)
     yield from ((grid, metric) for grid in analysis.grids for metric in (grid.metric, "fall"))

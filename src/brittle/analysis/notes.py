@@ -127,7 +127,8 @@ def model_notes(
     missed, faults = [], records.faults
     for key, entry in manifest.measurements.items():
         asked, count = entry.images.get(name, 0), done.get(key, {}).get(name, 0)
-        if not asked and entry.kind != "spectrum":
+        is_spared = entry.kind == "spectrum" or (entry.attacks and manifest.models[name].smoothing)
+        if not asked and not is_spared:
             missed.append(entry.heading)
         elif count < asked:
             state = f"is scored on {count} of {asked} images"
@@ -159,6 +160,12 @@ def _lacking_radii(entry: MeasurementEntry, rows: pd.DataFrame) -> list[str]:
 def remedies(manifest: Manifest) -> Iterator[str]:
     """Say for each model what was done about the checks that it didn't pass."""
     for name, model in manifest.models.items():
+        if model.smoothing:
+            yield (
+                f"{name} is smoothed, so its figures are of another classifier than the one given: "
+                f"its commonest answer under Gaussian noise of deviation {model.smoothing:g}."
+            )
+            continue
         if model.remedies:
             *others, last = model.remedies.values()
             listed = f"{', '.join(others)}, and {last}" if others else last

@@ -12,6 +12,7 @@ from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import Curve, overall
 from brittle.analysis.grids import Grid
 from brittle.analysis.groups import deviation_in
+from brittle.analysis.proofs import PROVED
 from brittle.analysis.slices import clean_slices, weakest
 from brittle.analysis.statistics import wilson
 from brittle.analysis.withholding import WITHHELD
@@ -120,11 +121,14 @@ def _measured(view: Analysis) -> Iterator[Column]:
         yield Column("clean", "Clean", "share", entries(view, view.clean, "accuracy"))
         if own := _own_clean(view):
             yield Column("own_clean", "Clean, own preprocessing", "share", own)
+    proofs = {(c.description.norm, r): c for c in view.proofs for r in c.radii if r}
     for worst in view.worst_cases:
         norm, title = worst.description.norm, NORMS[worst.description.norm].title
         for radius in filter(None, worst.radii):
             at, found = format_radius(radius, norm), entries(view, worst, "accuracy", radius)
             yield Column(f"worst_case_{norm}_{at}", f"{title} {at}", "share", found, norm)
+            if curve := proofs.pop((norm, radius), None):
+                yield _proved(view, curve, radius)
             if found := entries(view, worst, "hit_rate", radius):
                 yield Column(
                     f"hit_rate_{norm}_{at}", f"Hit rate, {title} {at}", "share", found, norm
@@ -134,6 +138,7 @@ def _measured(view: Analysis) -> Iterator[Column]:
             found = entries(view, worst, f"{kind}_distance")
             heading = f"{kind.capitalize()} {title} distance"
             yield Column(f"{kind}_distance_{norm}", heading, "distance", found, norm)
+    yield from (_proved(view, curve, radius) for (_, radius), curve in proofs.items())
     for union in view.unions:
         yield Column(UNION, union.description.title, "share", entries(view, union, "accuracy"))
     for grid in view.grids:
@@ -143,6 +148,12 @@ def _measured(view: Analysis) -> Iterator[Column]:
         if name := grid.description.condition:
             key = f"{grid.description.study.removesuffix('s')}_{name}"
         yield Column(key, title, "share", entries(view, grid, grid.metric))
+
+
+def _proved(view: Analysis, curve: Curve, radius: float) -> Column:
+    norm = curve.description.norm
+    at, found = format_radius(radius, norm), entries(view, curve, PROVED, radius)
+    return Column(f"proved_{norm}_{at}", f"Proved, {NORMS[norm].title} {at}", "share", found, norm)
 
 
 def entries(

@@ -14,6 +14,7 @@ from brittle.analysis.analyse import Analysis
 from brittle.analysis.calibration import calibration
 from brittle.analysis.curves import Curve
 from brittle.analysis.exports import agreement
+from brittle.analysis.proofs import PROVED
 from brittle.analysis.statistics import ALPHA, wilson
 from brittle.analysis.summary import Value, share_of
 from brittle.core.records import Description
@@ -79,6 +80,10 @@ def _of_curves(view: Analysis) -> Iterator[Figure]:
             yield Figure(clean, model, same, partial(_share, "agreement"))
     for curve in (*view.worst_cases, *view.unions):
         yield from _under_attack(curve)
+    for curve in view.proofs:
+        for model, scores in curve.models.items():
+            for radius, proved in scores.right.items():
+                yield Figure(curve.description, model, proved, partial(_share, PROVED), radius)
 
 
 def _under_attack(curve: Curve) -> Iterator[Figure]:

@@ -9,7 +9,8 @@ from brittle.cli.flags import Folder, option, switch
 from brittle.core.errors import BrittleError
 
 STUDIES = (
-    "clean, worst_case (default), union, corruptions, transforms or shifts. With --against: all."
+    "clean, worst_case (default), certify, union, corruptions, transforms or shifts. "
+    "With --against: all."
 )
 
 

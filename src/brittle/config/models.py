@@ -81,6 +81,7 @@ class ModelSpec(Options):
     layout: Annotated[tuple[Layout, ...] | None, Commas] = None
     transform_input: bool | None = None
     draws: int | None = Field(None, gt=0, le=1000, strict=True)
+    smoothing: float | None = Field(None, gt=0, le=10, strict=True)  # the deviation of the noise
     surrogate: Any = None
     reference: str | None = None  # the run's model that this one is an export of
 

@@ -20,6 +20,7 @@ RELEASED = "ImageNet-C"  # the kind of data that has no clean images
 UNION = "union"  # the study of the images that survive every threat
 TRANSFORMS = "transforms"  # the study of a user's own corruptions
 SHIFTS = "shifts"  # the study of further test sets, which have images of their own
+CERTIFY = "certify"  # the study that proves a lower bound
 SET_AS = {"pgd_quick": "pgd", "spatial_fill": "spatial"}  # these take another study's settings
 FRAGILE = 3  # how many images keep their pixels, for each model and measurement
 # The query counts at which a search's best distance is noted.
@@ -32,7 +33,7 @@ class Description(BaseModel):
     study: str
     norm: str = ""
     condition: str = ""  # the user's name for it, if it is one transform or one shifted test set
-    kind: Literal["clean", "spectrum"] | AttackKind | GridKind
+    kind: Literal["clean", "spectrum", "proof"] | AttackKind | GridKind
     title: str
     method: str
     radii: tuple[float, ...] = ()  # where its accuracy is reported

@@ -3,8 +3,8 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -15,8 +15,10 @@ from torch import Tensor, nn
 
 from brittle.attacks.base import Attack
 from brittle.attacks.search import Problem
-from brittle.core.generators import randomness_restored
+from brittle.bounds.smoothing import noisy_answers
+from brittle.core.generators import fixed_randomness, randomness_restored
 from brittle.core.records import Precision, SearchPrecision
+from brittle.core.seeding import keyed_seed
 from brittle.engine.copies import Tuned, compiled, disposable, halved, tune
 from brittle.models.draws import Draws, plan_draws
 from brittle.remedies.remedy import Forward, Remedies
@@ -73,6 +75,7 @@ class Model(Generic[N]):
     may_copy: bool = True
     remedies: Remedies = field(default_factory=Remedies)
     draws: Draws | None = None  # if it is random; `with_remedies` sets both
+    smoothing: float = 0  # the deviation of the noise under which its answer is a vote
     _copies: dict[Copy, nn.Module | None] = field(default_factory=dict, init=False)
 
     @property
@@ -90,6 +93,13 @@ class Model(Generic[N]):
         """The untouched module's outputs."""
         outputs: Tensor = self.module(pixels)
         return outputs
+
+    @contextmanager
+    def under_noise(self, image: Tensor, seed: int) -> Iterator[Callable[[int], Tensor]]:
+        """Gives a function for the module's classes on that many further noisy copies."""
+        size = min(self.batch_size, self.draws.together) if self.draws else self.batch_size
+        with fixed_randomness(self.device, keyed_seed(seed, "model")):  # for any draws of its own
+            yield noisy_answers(self.judge, image, self.smoothing, seed, size)
 
     def with_remedies(self, remedies: Remedies) -> Self:
         remedied = shallow_copy(self)

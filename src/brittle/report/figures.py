@@ -158,18 +158,24 @@ def _radius_axes(axes: Axes, analysis: Analysis, norm: str) -> float:
     return NORMS[norm].scale
 
 
-def accuracy_against_radius(analysis: Analysis, curve: Curve, axes: Axes) -> Handles:
+def radius_ticks(axes: Axes, analysis: Analysis, curve: Curve) -> float:
+    """Mark the clean images and the curve's radii, and return the factor to the axis's units."""
     scale = _radius_axes(axes, analysis, curve.description.norm)
-    values = pd.concat(
-        [with_members(analysis, each, "accuracy") for each in (analysis.clean, curve)]
-    )
-    values = values[values.model.isin(curve.models)]
     ticks = [scale * radius for radius in curve.radii if radius]
     if ticks and ticks[-1] > 8 * ticks[0]:
         axes.set_xscale("symlog", linthresh=ticks[0], linscale=0.4)
         axes.xaxis.set_minor_locator(NullLocator())
     ticks = ticks[:: 1 + len(ticks) // 10]
     axes.set_xticks([0, *ticks], ["clean", *(f"{tick:.3g}" for tick in ticks)])
+    return scale
+
+
+def accuracy_against_radius(analysis: Analysis, curve: Curve, axes: Axes) -> Handles:
+    scale = radius_ticks(axes, analysis, curve)
+    values = pd.concat(
+        [with_members(analysis, each, "accuracy") for each in (analysis.clean, curve)]
+    )
+    values = values[values.model.isin(curve.models)]
     return bands(axes, analysis, values.assign(x=scale * values.eps.fillna(0.0)))
 
 

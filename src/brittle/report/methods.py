@@ -12,12 +12,13 @@ from brittle.analysis.withholding import WITHHELD
 from brittle.core.errors import listed
 from brittle.core.radii import NORMS, format_radius
 from brittle.core.records import SHIFTS
+from brittle.report.proofs import assumptions
 from brittle.store.manifest import Manifest, MeasurementEntry, ModelEntry, Note
 
 UNSAID = {"norm", "eps", "export", "revision", "fit_images", "quick", "code", "saved", "frost"}
 UNSAID |= {"held_out", "conditions"}
 UNUSED_WHEN_QUICK = {"travel", "stable_loss", "loss"}
-DESCRIBED = ("radius", "distance", "corruptions", "conditions")  # kinds whose method is stated
+DESCRIBED = ("radius", "distance", "proof", "corruptions", "conditions")  # their method is stated
 # These are how the attack is usually understood, so a reader needs no word of them.
 USUAL = [("protocol", "default"), ("restarts", 1)]
 USUAL += [(key, True) for key in ("stable_loss", "clip", "shuffle", "anneal", "memory")]
@@ -82,7 +83,9 @@ def _sentences(analysis: Analysis) -> Iterator[str]:
         ]:
             title = NORMS[worst.description.norm].title
             yield f"No model fell at the default {title} radii, so we added {listed(added)}."
-    yield from (_study(entry) for entry in run.measurements.values() if entry.kind != "clean")
+    for entry in (entry for entry in run.measurements.values() if entry.kind != "clean"):
+        yield _study(entry)
+        yield from assumptions(entry, run) if entry.kind == "proof" else ()
     for name, model in run.models.items():
         ran = (entry for entry in run.measurements.values() if name in entry.images)
         halved = list(dict.fromkeys(entry.half_precision for entry in ran if entry.half_precision))
@@ -93,7 +96,7 @@ def _sentences(analysis: Analysis) -> Iterator[str]:
             )
     yield from remedies(run)
     for name, model in run.models.items():
-        yield from _adaptive(name, model, run)
+        yield from () if model.smoothing else _adaptive(name, model, run)
     yield from (union.description.method for union in analysis.unions)
     yield "Every result was judged by the model itself, with any PyTorch module in fp32."
     if titles := list(dict.fromkeys(curve.description.title for curve in analysis.all_attacks)):
@@ -178,7 +181,8 @@ def _study(entry: MeasurementEntry) -> str:
     others = " others" if unscored(entry) else ""
     fitted = f", fitted on {entry.fitted_on}{others}" if entry.fitted_on else ""
     revision = [f"revision {entry.revision} of its code"] if entry.revision > 1 else []
-    settings = listed([*_settings(entry), *revision])
+    # Those of proofs are stated with their assumptions.
+    settings = listed([*(() if entry.kind == "proof" else _settings(entry)), *revision])
     gist, *rest = SENTENCE_END.split(entry.method if entry.kind in DESCRIBED else "")
     gist = gist[0].lower() + gist[1:] if re.match(r"[A-Z][a-z]* ", gist) else gist
     what = f" ({gist.removesuffix('.')})" if gist else ""

@@ -8,9 +8,11 @@ import pandas as pd
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import Curve
 from brittle.analysis.grids import Grid
+from brittle.analysis.proofs import PROVED
 from brittle.analysis.scorecard import BEST, FEWER_ATTACKS, Entry, entries
+from brittle.core.errors import listed
 from brittle.core.radii import NORMS, format_radius
-from brittle.core.records import RELEASED, Description
+from brittle.core.records import CERTIFY, RELEASED, Description
 from brittle.report.formats import BLANK, NO_FIGURE, booktabs, latex_row, latex_text, why_withheld
 
 # The keys in references.bib, by study, by setting, and by kind of data.
@@ -20,6 +22,7 @@ CITED = {
     "pgd_quick": "madry2018towards",
     "classwise": "madry2018towards",
     "strong": "madry2018towards andriushchenko2020square",
+    "certify": "zhang2018efficient wang2021beta",
     "apgd": "croce2020reliable",
     "sigma_zero": "cina2025sigma",
     "patch": "karmon2018lavan",
@@ -45,6 +48,7 @@ CITED_OPTIONS = {
     "diversity": "xie2019improving",
     "kernel": "dong2019evading",
 }
+SMOOTHING = "cohen2019certified"
 SPARSE_RS = "croce2022sparse"
 CITED_DATA = {
     "NeurIPS-2017": "kurakin2018competition",
@@ -63,6 +67,8 @@ def references(analysis: Analysis) -> str:
         for model in analysis.manifest.models.values()
     ):
         cited.append(CITED_OPTIONS["draws"])
+    for model in dict.fromkeys(name for curve in analysis.proofs for name in curve.models):
+        cited.append(SMOOTHING if analysis.is_smoothed(model) else CITED[CERTIFY])
     keys = " ".join([*cited, CITED_DATA.get(analysis.manifest.data.kind, "")]).split()
     known = files(__package__).joinpath("references.bib").read_text(encoding="utf-8")
     by_key = {key: f"{entry}\n" for entry, key in re.findall(r"(?ms)^(@\w+{(\w+),.*?^})", known)}
@@ -89,6 +95,10 @@ def results_table(analysis: Analysis) -> str:
         columns |= _each_attack(view, *threats[0])
     for (worst, radius), label in zip(threats, labels, strict=True):
         columns[label if labels[1:] else "Worst case"] = entries(view, worst, "accuracy", radius)
+    for curve, radius in ((c, r) for c in view.proofs for r in c.radii if r):
+        label = _threat(curve, radius)
+        title = "Proved" if labels == [label] else f"Proved, {label}"
+        columns[title] = entries(view, curve, PROVED, radius)
     columns |= {each.description.title: entries(view, each, "accuracy") for each in view.unions}
     columns |= {grid.description.heading: entries(view, grid, grid.metric) for grid in view.grids}
     cells = [_cells(column) for column in columns.values()]
@@ -106,6 +116,9 @@ def results_table(analysis: Analysis) -> str:
     if labels:
         at = "each radius" if labels[1:] else labels[0]
         caption += f". The worst case at {at} is over all the attacks, for each image"
+    if any(view.is_smoothed(name) for name in view.members):
+        smoothed = listed([name for name in view.members if view.is_smoothed(name)])
+        caption += f". The figures of {smoothed} are under randomised smoothing"
     caption += ". The highest value is in bold." if len(view.members) > 1 else "."
     for mark, meaning in (
         ("†", "Significantly higher than all the others (p < 0.05, corrected)"),
@@ -113,7 +126,7 @@ def results_table(analysis: Analysis) -> str:
     ):
         if any(latex_text(mark) in row for row in body):
             caption += f" {mark} {meaning}."
-    shown: list[Curve | Grid] = [*view.curves, *view.grids]
+    shown: list[Curve | Grid] = [*view.curves, *view.proofs, *view.grids]
     causes = dict.fromkeys(
         why_withheld({n: why}) for r in shown for n, why in view.withheld(r).items()
     )

@@ -12,6 +12,7 @@ from brittle.report.conditions import conditions_section, corruptions_section, n
 from brittle.report.formats import Section, why_withheld
 from brittle.report.frequencies import filters_section, fourier_section, spectra_section
 from brittle.report.matrices import matrix_section
+from brittle.report.proofs import proofs_section
 
 GRID_SECTIONS = {
     "conditions": conditions_section,
@@ -60,7 +61,10 @@ def _sections(analysis: Analysis) -> dict[str, Section]:
     curves = sorted(
         analysis.curves, key=lambda curve: curve.description.study not in (WORST_CASE, UNION)
     )
-    shown: list[tuple[Result, Section]] = [(curve, _section(analysis, curve)) for curve in curves]
+    shown: list[tuple[Result, Section]] = [
+        (c, proofs_section(analysis, c)) for c in analysis.proofs
+    ]
+    shown += [(curve, _section(analysis, curve)) for curve in curves]
     grids = [grid for grid in analysis.grids if not grid.description.condition]
     shown += [(grid, GRID_SECTIONS[grid.description.kind](analysis, grid)) for grid in grids]
     shown += [(each, spectra_section(analysis, each)) for each in analysis.spectra if each.models]

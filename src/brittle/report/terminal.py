@@ -56,8 +56,8 @@ def print_results(analysis: Analysis, console: Console) -> None:
         rest = [*decision.reasons, *decision.costs]
         choice = Text(" ").join([Text(decision.headline, "bold"), *map(Text, rest)])
         console.print(Text("\n") + choice, soft_wrap=True)
-    for weakness in decision.weaknesses:
-        console.print(Text(printable(weakness)), soft_wrap=True)
+    for line in (*decision.brackets, *decision.weaknesses):
+        console.print(Text(printable(line)), soft_wrap=True)
 
 
 def print_notes(notes: Iterable[Note], console: Console) -> None:

@@ -37,14 +37,14 @@ def _growing(schedule: Schedule, norm: str) -> list[Measurement]:
     """The attacks in this norm, if their radii are Brittle's to choose."""
     context = schedule.context
     here = [m for m in schedule.measurements if m.description.norm == norm and m.follows_eps]
-    attacks = [m for m in here if m.description.kind in ("radius", "distance")]
+    attacks = [m for m in here if m.description.kind in ("radius", "distance", "proof")]
     # The folder's other models and images would be left without the new radius.
     whole = dict.fromkeys(context.models, len(context.items))
     may_grow = all(
         m.may_add_radii and schedule.manifest.measurements[m.description.key].images == whole
         for m in attacks
     )
-    return attacks if may_grow else []
+    return attacks if may_grow and any(m.description.attacks for m in attacks) else []
 
 
 def _next_radius(schedule: Schedule, attacks: Sequence[Measurement]) -> float | None:
@@ -53,7 +53,7 @@ def _next_radius(schedule: Schedule, attacks: Sequence[Measurement]) -> float | 
     records, order = Records(store, manifest, copies), pd.Index(copies.distinct, name="image")
     clean, *curves = (
         measured(manifest.measurements[key], records, order)
-        for key in ("clean", *(m.description.key for m in attacks))
+        for key in ("clean", *(m.description.key for m in attacks if m.description.attacks))
     )
     (worst,) = worst_cases(clean, curves)
     norm, largest, lost = worst.description.norm, worst.radii[-1], []

@@ -48,6 +48,7 @@ def set_up(
         loaded = Model(classifier, probe_pixels(shape, device), size, classifier.surrogate)
         # No copy can be checked against a model whose gradient is a surrogate's.
         loaded.may_copy = not classifier.checkpoint.surrogate
+        loaded.smoothing = classifier.checkpoint.smoothing
         if remedies:
             loaded = loaded.with_remedies(remedies)
             if not batch_size and device.type == "cuda":

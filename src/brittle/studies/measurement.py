@@ -21,7 +21,7 @@ from brittle.store.pictures import ATTACKED
 from brittle.studies.context import RunContext
 from brittle.studies.perturbed import Distortion, Perturb, condition_seeds, distort, evaluate
 from brittle.studies.targets import aimed, check_target
-from brittle.studies.task import Cost, Phase, Run, Task
+from brittle.studies.task import Cost, LoadedModel, Phase, Run, Task
 
 SAVE_EVERY = 0.5  # seconds
 SAVING_SHARE = 0.1  # of the time at most, since a large shard is slow to write
@@ -62,6 +62,9 @@ class Measurement:
     def validate(self, context: RunContext) -> None:
         """Refuse images or a folder that don't suit the measurement, before any model is tried."""
 
+    def try_model(self, loaded: LoadedModel, context: RunContext) -> None:
+        """Refuse a model that doesn't suit the measurement, before it is probed."""
+
     def check_models(self, context: RunContext) -> None:
         """Refuse models that don't suit the measurement, once they have been tried."""
         if self.description.target:
@@ -91,8 +94,10 @@ class Measurement:
 
     def models(self, context: RunContext) -> list[str]:
         """The models that get records. By default a model without the access is refused."""
-        able = context.able(self.needs)
-        if unable := [name for name in context.models if name not in able]:
+        is_attack = bool(self.description.attacks)  # and none runs on a smoothed model
+        asked = [n for n, m in context.models.items() if not (is_attack and m.entry.smoothing)]
+        able = [name for name in context.able(self.needs) if name in asked]
+        if unable := [name for name in asked if name not in able]:
             name = unable[0]
             access = context.models[name].entry.access
             raise BrittleError(

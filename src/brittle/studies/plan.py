@@ -11,12 +11,13 @@ from brittle.config.settings import Settings
 from brittle.core.errors import BrittleError, did_you_mean
 from brittle.core.fingerprints import code_fingerprint
 from brittle.core.radii import NORMS, parse_radii
-from brittle.core.records import SHIFTS, TRANSFORMS
+from brittle.core.records import CERTIFY, SHIFTS, TRANSFORMS
 from brittle.data.source import Source
 from brittle.store.manifest import MeasurementEntry
 from brittle.studies import PRESETS, STUDIES
 from brittle.studies.attack import AttackStudy
 from brittle.studies.base import Study, StudyConfig
+from brittle.studies.certify import SHARED_WITH_STRONG
 from brittle.studies.measurement import Measurement
 from brittle.studies.pgd import QUICK
 from brittle.studies.shifts import shift_measurement
@@ -43,9 +44,12 @@ def plan_measurements(
     # Any radius serves to check the rest, until the models have been tried.
     settings = settings.with_radii(dict.fromkeys(settings.auto_norms, 0))
     studies, names = STUDIES | _own_studies(settings), _study_names(settings)
-    alone = len(names) == 2 and names[1] in OWN_NORM
+    own_norms = OWN_NORM | {CERTIFY: "l2"}  # it runs alone only if every model is smoothed
+    alone = len(names) == 2 and names[1] in own_norms
     if alone and "norm" not in settings.model_fields_set:  # --eps can be in only one norm
-        settings = settings.model_copy(update={"norm": OWN_NORM[names[1]]})
+        settings = settings.model_copy(update={"norm": own_norms[names[1]]})
+    if CERTIFY in names and "strong" in names:
+        settings = _with_shared_radii(settings)
     for name in (*names, *settings.study_settings):
         if name == "toy":
             raise BrittleError("The toy trains its own models: run `brittle paper --study toy`.")
@@ -79,6 +83,7 @@ def plan_measurements(
     for name in names:
         for measurement in planned[name]:
             measurement.description.settings.setdefault("revision", studies[name].revision)
+    _check_smoothed_models(settings, measurements)
     own = [*starmap(transform_measurement, settings.transforms.items())]
     own += map(shift_measurement, settings.shifts)
     keys = {measurement.description.key for measurement in measurements}
@@ -96,6 +101,32 @@ def plan_measurements(
             "none. Leave it out: images.html shows the images that the models got wrong."
         )
     return measurements + own
+
+
+def _with_shared_radii(settings: Settings) -> Settings:
+    """Give `certify` and `strong` each other's norm and radii, where only one has its own."""
+    pair, options, file_eps = (CERTIFY, "strong"), dict(settings.study_settings), settings.file_eps
+    for name, other in (pair, pair[::-1]):
+        shared = {k: v for k, v in options.get(other, {}).items() if k in SHARED_WITH_STRONG}
+        options[name] = shared | options.get(name, {})
+        if other in file_eps:
+            file_eps = {name: file_eps[other]} | file_eps
+    return settings.model_copy(update={"study_settings": options, "file_eps": file_eps})
+
+
+def _check_smoothed_models(settings: Settings, measurements: list[Measurement]) -> None:
+    """Attacks leave smoothed models to `certify`. Refuse a run in which they can't."""
+    smoothed = [name for name, spec in settings.models.items() if spec.smoothing]
+    described = [m.description for m in measurements]
+    has_both = len(smoothed) < len(settings.models) and any(d.study == CERTIFY for d in described)
+    for each in described if smoothed else ():
+        is_attack = (each.norm or each.kind == "spectrum") and each.study != CERTIFY
+        if is_attack and not (has_both and each.kind in ("radius", "distance", "classwise")):
+            raise BrittleError(
+                f"{smoothed[0]} is smoothed, so its answer is a vote under noise, which the study "
+                f"{each.set_as} can't attack. Run it with --study certify --norm l2, or leave out "
+                "its option 'smoothing'."
+            )
 
 
 def _in_each_norm(study: Study, config: StudyConfig) -> list[Measurement]:
@@ -149,7 +180,9 @@ def _study_names(settings: Settings) -> list[str]:
             # The built-in sample is a first look, and the paper has no strong study.
             is_quick = settings.protocol == "paper" or settings.data is None
             named.insert(0, "quick" if is_quick else "default")
-    asked = (study for name in named for study in PRESETS.get(name, [name]))
+    asked = [study for name in named for study in PRESETS.get(name, [name])]
+    if CERTIFY in asked and not all(spec.smoothing for spec in settings.models.values()):
+        asked.insert(asked.index(CERTIFY), "strong")  # attack first, and prove the survivors
     return list(dict.fromkeys(["clean", *asked, *settings.attacks]))
 
 

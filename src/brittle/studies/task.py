@@ -34,8 +34,9 @@ class Phase(IntEnum):
     PRECISION = 1
     ATTACK = 2
     REFINE = 3  # starts from the examples that other attacks found on the same model
-    TRANSFER = 4  # evaluates perturbations that were made on any model
-    SHARED = 5  # neighbouring tasks share their inputs, so they keep their order
+    PROVE = 4  # takes the images that those attacks left standing
+    TRANSFER = 5  # evaluates perturbations that were made on any model
+    SHARED = 6  # neighbouring tasks share their inputs, so they keep their order
 
 
 class Cost(NamedTuple):

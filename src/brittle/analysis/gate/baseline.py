@@ -19,7 +19,7 @@ from brittle.analysis.gate.points import (
 )
 from brittle.analysis.gate.rules import Rule
 from brittle.core.errors import some_of
-from brittle.core.records import SHIFTS, TRANSFORMS, UNION, Description
+from brittle.core.records import CERTIFY, SHIFTS, TRANSFORMS, UNION, Description
 
 SHARED = 0.9  # the share of the earlier run's images that this run must have too
 Pair = tuple[Point, Point]  # now and before, on the same images
@@ -32,6 +32,7 @@ def studies(rule: Rule, run: Run, old: Run) -> list[str]:
     present = {
         "clean": run.analysis.has_clean,
         "worst_case": rule.attack_norm or run.analysis.worst_cases or old.analysis.worst_cases,
+        CERTIFY: run.analysis.proofs or old.analysis.proofs,
         UNION: not rule.attack_norm and (run.analysis.unions or old.analysis.unions),
         "corruptions": run.corruptions or old.corruptions,
         TRANSFORMS: run.named(TRANSFORMS) or old.named(TRANSFORMS),
@@ -115,6 +116,9 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
     if point.description.kind == "clean":
         return clean_point(old, model)
 
+    if point.is_proved:
+        return _earlier_proofs(replace(point, model=model), old)
+
     if name := point.description.condition:
         found = named_point(old, model, point.description.study, name)
         if found.description.settings != point.description.settings:
@@ -139,6 +143,16 @@ def _earlier(point: Point, run: Run, old: Run) -> Point:
             "change in its accuracy would say nothing. Give it the same 'draws' in both."
         )
     return replace(point, model=model).under(_worst_cases(old)[point.description.norm])
+
+
+def _earlier_proofs(point: Point, old: Run) -> Point:
+    settings = point.description.settings | {"eps": ""}
+    for curve in old.analysis.proofs:
+        is_alike = curve.description.settings | {"eps": ""} == settings
+        is_there = point.model in curve.models and point.radius in curve.radii
+        if curve.description.key == point.description.key and is_alike and is_there:
+            return point.under(curve)
+    raise _met_other("proofs, radii", point.model, old)
 
 
 def _met_other(what: str, model: str, old: Run) -> MissingResults:

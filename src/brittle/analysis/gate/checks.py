@@ -34,7 +34,7 @@ class Check(BaseModel):
     transform: str | None = None
     shift: str | None = None
     slice: str | None = None
-    metric: Literal["accuracy", "change"] | None = None
+    metric: Literal["accuracy", "proved", "change"] | None = None
     value: float | None = None
     low: float | None = None
     high: float | None = None

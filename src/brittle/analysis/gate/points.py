@@ -16,7 +16,7 @@ from brittle.analysis.grids import Cell, Grid, family
 from brittle.analysis.union import threats_of
 from brittle.core.errors import BrittleError, did_you_mean, some_of
 from brittle.core.radii import format_radius, parse_radii
-from brittle.core.records import SHIFTS, TRANSFORMS, UNION, Description
+from brittle.core.records import CERTIFY, SHIFTS, TRANSFORMS, UNION, Description
 from brittle.distortions.alexnet import ALEXNET_ERRORS
 from brittle.store.files import DiskFiles
 from brittle.store.run import ImageEntry, RunStore
@@ -97,7 +97,12 @@ class Point:
     @property
     def worst_cases(self) -> tuple["Point", ...]:
         """The accuracies under attack that it rests on."""
-        return self.threats if self.radius is None else (self,)
+        return self.threats if self.radius is None or self.is_proved else (self,)
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether it is a proved share, and so a lower bound on an accuracy."""
+        return self.description.study == CERTIFY
 
     def of_class(self, name: str, images: pd.Index) -> "Point":
         right = self.right[self.right.index.isin(images)]
@@ -128,7 +133,7 @@ def select(run: Run, rule: Rule, studies: Sequence[str]) -> list[Point]:
             elif study == UNION:
                 points.append(union_point(run, model))
             else:
-                points += _worst_case_points(run, model, rule)
+                points += _points_at_radii(run, model, rule, study)
     if not rule.class_name:
         return points
     members = run.images_of(rule.class_name)
@@ -215,15 +220,21 @@ def union_point(run: Run, model: str) -> Point:
     return Point(model, union.description, union.models[model].right[0.0], threats=threats)
 
 
-def _worst_case_points(run: Run, model: str, rule: Rule) -> list[Point]:
+def _points_at_radii(run: Run, model: str, rule: Rule, study: str) -> list[Point]:
+    """The worst cases, or the proved shares."""
     norm = rule.attack_norm
     found = [
         (curve, radius)
-        for curve in run.analysis.worst_cases
+        for curve in (run.analysis.proofs if study == CERTIFY else run.analysis.worst_cases)
         if norm in (None, curve.description.norm) and model in curve.models
         for radius in curve.models[model].right
         if rule.eps is not None or radius not in curve.description.added_radii
     ]
+    if not found and study == CERTIFY:
+        raise MissingResults(
+            f"{model} has no proofs{f' in {norm}' if norm else ''} in {run.folder}. Add them with "
+            "brittle compare --study certify."
+        )
     if not found:
         where = f"in {norm} in this run." if norm else "in this run. Choose another --study."
         raise MissingResults(f"{model} met no attack {where}")

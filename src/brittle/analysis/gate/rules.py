@@ -39,9 +39,9 @@ class Rule(Options):
     against: Path | None = None
     max_drop: Annotated[float, BeforeValidator(_not_a_switch)] = Field(0.05, ge=0, lt=1)
     model: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    study: Literal["clean", "worst_case", "union", "corruptions", "transforms", "shifts"] = (
-        "worst_case"
-    )
+    study: Literal[
+        "clean", "worst_case", "certify", "union", "corruptions", "transforms", "shifts"
+    ] = "worst_case"
     eps: Any = None
     norm: Norm | None = None
     corruption: str | None = Field(None, min_length=1)
@@ -71,8 +71,10 @@ def read_rule(written: Mapping[str, Any]) -> Rule:
         raise BrittleError("--max-drop needs --against, the earlier run that the fall is from.")
     if rule.min_accuracy is None and rule.against is None:
         raise BrittleError("There is nothing to check. Give --min-accuracy, --against or --config.")
-    if rule.attack_norm and rule.study != "worst_case":
-        raise BrittleError(f"--eps and --norm are for the worst case, not for {rule.study}.")
+    if rule.attack_norm and rule.study not in ("worst_case", "certify"):
+        raise BrittleError(
+            f"--eps and --norm are for the worst case and certify, not for {rule.study}."
+        )
     if rule.eps is not None and rule.attack_norm:
         parse_radii(rule.eps, rule.attack_norm)
     for key in NAMED:

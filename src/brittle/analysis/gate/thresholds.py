@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from brittle.analysis.gate.checks import Check, Reason
 from brittle.analysis.gate.intervals import Values, lower_end, null_variance, sample_size
 from brittle.analysis.gate.points import Point
+from brittle.analysis.proofs import PROVED
 from brittle.analysis.summary import Value, share
 from brittle.core.records import SHIFTS, TRANSFORMS
 
@@ -23,13 +24,13 @@ class Doubt(NamedTuple):
 
 
 def min_accuracy(point: Point, required: float, confident: bool) -> Check:
-    found = share("accuracy", point.right)
+    found = share(PROVED if point.is_proved else "accuracy", point.right)
     rule = f"{required:.1%} is required."
     if not found.n:
         return _check(point, False, f"no accuracy, and {rule}", reason="missing")
     passed, doubt = (found.low if confident else found.value) >= required, Doubt()
     text = (
-        f"accuracy {found.value:.1%} ({found.low:.1%} to {found.high:.1%}, n = {found.n}), "
+        f"{found.metric} {found.value:.1%} ({found.low:.1%} to {found.high:.1%}, n = {found.n}), "
         f"and {rule}"
     )
     if found.low < required:
@@ -75,6 +76,8 @@ def _doubt(
     variance_at: Callable[[Values, float], float],
 ) -> Doubt:
     """`least` and `most` hold each image's value, with missing results at their worst and best."""
+    if high < required and point.is_proved:  # which says nothing of the images that are open
+        return Doubt("worse", "Fewer images are proved than the rule allows.")
     if high < required:
         return Doubt("worse", "The model is worse than the rule allows.")
     images = "images of this class" if point.class_name else "such images"

@@ -5,6 +5,7 @@ import time
 import torch
 from torch import Tensor, nn
 
+from brittle.bounds.smoothing import VOTES
 from brittle.core.access import Access
 from brittle.core.errors import BrittleError, is_out_of_memory
 from brittle.core.generators import fixed_randomness
@@ -79,6 +80,7 @@ def examine(
         outputs_in_data=len(set(labels.outputs.values())),
         access=access.name.lower(),
         draws=loaded.remedies.draws,
+        smoothing=loaded.smoothing,
         checks=diagnosis.checks,
         remedies=remedies,
         surrogate=checkpoint.surrogate,
@@ -109,7 +111,11 @@ def _time_inference(
     with torch.no_grad():
         for _ in range(TIMED_PASSES):
             started = time.perf_counter()
-            loaded.module(image).cpu()  # the copy waits for the device
+            if loaded.smoothing:
+                with loaded.under_noise(image[0], 0) as answers:
+                    answers(VOTES).cpu()
+            else:
+                loaded.module(image).cpu()  # the copy waits for the device
             entry.latencies.append(time.perf_counter() - started)
 
 

@@ -120,7 +120,7 @@ def prepare(
     breaking: dict[str, list[list[float]]] = {n: [] for n in settings.auto_norms if n not in chosen}
     for name in settings.models:
         display.status(f"Trying {name} on clean images")
-        loaded = _try_model(name, context, cache, device, measurements[0])
+        loaded = _try_model(name, context, cache, device, measurements)
         for shift in shifts:
             retry_until_it_fits(partial(try_shift, shift, loaded, context), loaded)
         for norm in breaking if name in context.able(Access.GRADIENTS) else ():
@@ -190,14 +190,20 @@ def _why_superseded(measurement: Measurement, context: RunContext) -> str:
 
 
 def _try_model(
-    name: str, context: RunContext, cache: ModelCache, device: torch.device, clean: Measurement
+    name: str,
+    context: RunContext,
+    cache: ModelCache,
+    device: torch.device,
+    measurements: list[Measurement],
 ) -> LoadedModel:
-    reader, settings = context.reader, context.settings
+    reader, settings, clean = context.reader, context.settings, measurements[0]
     loaded = set_up(cache.get(name), reader.space.shape, device, settings.batch_size)
     labels = retry_until_it_fits(lambda: match_labels(loaded, context), loaded)
     kept = labels.used if settings.restrict_classes else ()
     if settings.restrict_classes:
         loaded, labels = restricted(loaded, labels, cache), labels.restricted()
+    for measurement in measurements:
+        measurement.try_model(loaded, context)
     fingerprint, before = cache.fingerprints[name], context.store.manifest()
     diagnosis = retry_until_it_fits(partial(diagnose, loaded, context, loaded.batch_size), loaded)
     size = settings.batch_size and loaded.batch_size  # which a lack of memory may have lowered

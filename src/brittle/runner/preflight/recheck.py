@@ -27,6 +27,8 @@ from brittle.studies.measurement import Measurement
 from brittle.studies.task import LoadedModel, Sample, pixels_of
 
 IMAGES, ERRORS = 64, 32  # a changed model is likeliest to differ where it was wrong
+VOTED_IMAGES = 16  # each costs a smoothed model a hundred passes
+CLEAR_VOTE = 0.8  # of the votes; chance doesn't give two classes such a share in turn
 NUDGES = 16
 NUDGE = 1 / 255  # in each pixel; it moves an answer further than another processor does
 REPEATS = 7  # of a random model's judgement
@@ -62,8 +64,12 @@ def recheck(loaded: LoadedModel, context: RunContext, clean: Measurement) -> Non
         refuse_model(store.name, name, "has these weights but computes otherwise")
     rows = store.shard(name, clean.description.key, 0).to_pylist()
     records = [Record(**row) for row in rows if row["prediction"] is not None]
+    if loaded.smoothing:
+        if changed_vote := _first_other_vote(loaded, context, clean, records[:VOTED_IMAGES]):
+            refuse_model(store.name, name, f"gave another answer for the image {changed_vote}")
+        records = []  # the rest asks the network with no noise
     if loaded.draws:
-        if _draws_otherwise(loaded, context, clean, records[:IMAGES]):
+        if records and _draws_otherwise(loaded, context, clean, records[:IMAGES]):
             refuse_model(store.name, name, "gave other answers than chance can explain")
     elif changed := _first_change(loaded, _answers(name, context, records, box)):
         refuse_model(store.name, name, f"gave another answer for {changed.of}")
@@ -103,6 +109,20 @@ def _first_change(loaded: LoadedModel, answers: Iterator[Answer]) -> Answer | No
         for answer, prediction in zip(batch, found.tolist(), strict=True):
             if prediction != answer.prediction and not _is_close_call(loaded, answer):
                 return answer
+    return None
+
+
+def _first_other_vote(
+    loaded: LoadedModel, context: RunContext, clean: Measurement, records: Sequence[Record]
+) -> str | None:
+    """Find an image on which a smoothed model's votes, then and now, were clear and differ."""
+    clear = {record.image: record for record in records if (record.confidence or 0) >= CLEAR_VOTE}
+    items = _items(context, list(clear))
+    samples = [Sample(item, clear[image].label) for image, item in items.items()]
+    task = clean.task(loaded.module.name, [*items.values()], samples=samples, read=context.reader)
+    for now in (result.records[0] for batch in task.run(loaded, task) for result in batch):
+        if now.prediction != clear[now.image].prediction and (now.confidence or 0) >= CLEAR_VOTE:
+            return str(now.image)
     return None
 
 

@@ -184,6 +184,8 @@ def preprocessing_cost(loaded: LoadedModel, context: RunContext) -> tuple[str, O
     unsized = source.kind in ("tensors", "dataset") and (source.shape or shape)[1:] != shape[1:]
     if not (checkpoint.preprocessing and (unsized or are_photographs(source, context.settings))):
         return "", None
+    if loaded.smoothing:  # its library's pipeline has no noise, so is another classifier's
+        return "", None
     own = ImageSpace(shape, *checkpoint.preprocessing, space.decoding)
     own_pixels = replace(reader, space=own).one
     if own == space or all(torch.equal(reader.one(item), own_pixels(item)) for item in items):
