@@ -113,6 +113,8 @@ def _work(
     unready = set() if phase is Phase.CLEAN else set(skipped[first.model, Phase.CLEAN])
     if phase is Phase.REFINE:
         unready |= skipped[first.model, Phase.ATTACK]
+    elif phase is Phase.PROVE:
+        unready |= skipped[first.model, Phase.REFINE]
     elif phase is Phase.SHARED:
         unready.update(*(skipped[model, phase] for model in context.models))
     ready = [replace(task, items=[i for i in task.items if i not in unready]) for task in tasks]
