@@ -15,7 +15,15 @@ from brittle.analysis.analyse import analyse
 from brittle.analysis.statistics import Difference
 from brittle.paper.claims import findings
 from brittle.paper.evidence import Evidence, PaperRecord
-from brittle.paper.hypotheses import CONTRADICTED, SUPPORTED, UNDECIDED, Comparison, Part, decide
+from brittle.paper.hypotheses import (
+    CONTRADICTED,
+    SUPPORTED,
+    UNDECIDED,
+    UNTESTED,
+    Comparison,
+    Part,
+    decide,
+)
 from brittle.store.files import DiskFiles, MemoryFiles
 from brittle.store.run import RunStore
 
@@ -99,7 +107,10 @@ PLANTED = {
     "frequencies": (by_filter(IN_ORDER, CNN_FIRST), {SUPPORTED: [5]}),
     "Mixer as CNN": (by_family(0.9, 0.1, 0.1), {SUPPORTED: [10], UNDECIDED: [1, 2, 6]}),
     "Mixer as ViT": (by_family(0.9, 0.9, 0.1), {CONTRADICTED: [10], UNDECIDED: [1, 2]}),
-    "all alike": (by_family(0.5, 0.5, 0.5), {UNDECIDED: range(1, 11)}),
+    "all alike": (
+        by_family(0.5, 0.5, 0.5),
+        {UNDECIDED: [1, 2, 3, 5, 6, 7, 8, 10], UNTESTED: [4, 9]},
+    ),
 }
 
 
@@ -141,7 +152,8 @@ def test_a_vit_and_a_cnn_decide_their_parts(tmp_path):
     models = {f"{f}-0": {"model": linear(), "family": f} for f in ("vit", "cnn")}
     store = stored(tmp_path / "run", models, labelled(linear(), 40), "fgsm")
     claim = found(store, right_by(IN_ORDER))[0]
-    assert [part.verdict for part in claim.parts] == [UNDECIDED, UNDECIDED, SUPPORTED]
+    assert [part.verdict for part in claim.parts] == [UNTESTED, UNTESTED, SUPPORTED]
+    assert claim.by_part == "of its 3 parts, 1 supported, 2 untested"
     assert (claim.verdict, "it needs a Mixer" in claim.evidence[-1]) == (UNDECIDED, True)
     assert found(store, right_by(CNN_FIRST))[0].verdict == CONTRADICTED
 
@@ -198,6 +210,7 @@ def test_a_claim_needs_every_part_and_survives_the_correction():
         ([[clear], [faint]], SUPPORTED),
         ([[faint], [faint]], UNDECIDED),
         ([[clear], []], UNDECIDED),
+        ([[], []], UNTESTED),
         ([[clear, against], []], CONTRADICTED),
     ):
         assert decide("", [Part("part", (), its) for its in parts]).verdict == verdict

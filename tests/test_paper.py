@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from playwright.sync_api import sync_playwright
+from test_browser import CHROMIUM
 from toys import colour_folders, colour_image
 
 from brittle.core.aliases import ALIASES
 from brittle.core.imagenet import synsets
+from brittle.paper import published
 
 # The channels' means decide the class. `bluff` adds a slope that only a gradient attack can use.
 MODELS = """
@@ -141,7 +144,53 @@ def test_all_of_it(paper):
 )
 def test_the_first_claim_follows_the_models(strengths, limit, verdict, paper):
     assert paper("--study", "pgd,deepfool", "--limit", limit, models=tables(strengths))[0] == 0
-    assert list(pd.read_csv("run/claims.csv").verdict) == [verdict, *["not decided"] * 9]
+    assert list(pd.read_csv("run/claims.csv").verdict) == [verdict, *["untested"] * 9]
+
+
+def test_a_claim_that_nothing_tested_is_called_untested(paper):
+    code, out, _ = paper("--study", "fgsm", models=tables().partition("[models.mixer")[0])
+    assert code == 0
+    assert set(pd.read_csv("run/claims.csv").verdict) == {"untested"}
+    assert set(pd.read_csv("run/claim_parts.csv").verdict) == {"untested"}
+    results, _, _ = Path("run/report.html").read_text().partition('id="method"')
+    for text in (out, results):
+        assert "10 claims on this run: 10 untested." in text
+        assert "not decided" not in text
+        assert "strong study" not in text
+        assert "Not counted: 6 marked *" in text  # a stand-in can't reproduce a value
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+@pytest.mark.figures
+@pytest.mark.slow
+def test_the_page_opens_with_the_answer(paper, monkeypatch):
+    measured = published._measured
+
+    def as_published_but_for_one(evidence, row):
+        if "value" not in (found := measured(evidence, row)):
+            return found
+        value = row.published + 5 * ((row.model, row.condition) == ("ResNet-18", "eps=0.1/255"))
+        return found | {"value": value, "low": value - 1, "high": value + 1, "note": ""}
+
+    monkeypatch.setattr(published, "_measured", as_published_but_for_one)
+    code, out, _ = paper("--study", "fgsm")
+    first = "18 of the paper's 325 values were measured, and 17 agree."
+    differs = "Table 1, ResNet-18, FGSM 0.1 differs: it is 47.0 (46.0–48.0, n = 36)"
+    assert (code, first in out, differs in out) == (0, True, True)
+    assert values().agrees.value_counts().to_dict() == {True: 17, False: 1}
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
+        page.goto(Path("run/report.html").resolve().as_uri())
+        for width in (1280, 375):
+            page.set_viewport_size({"width": width, "height": 700})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.locator("h2").first.bounding_box()["y"] < 200
+        assert page.locator("h2").first.inner_text().startswith(first)
+        assert page.locator(".reproduction img").evaluate("(image) => image.naturalWidth")
+        assert page.locator("#table-1 td.agrees").count() == 17
+        assert page.locator("#table-1 td.differs").inner_text().startswith("47.0 ✗")
+        folded = page.locator("#not-run table")
+        assert [table.is_visible() for table in folded.all()] == [False] * 7
 
 
 def test_what_cannot_be_had_is_named_and_the_rest_goes_on(paper, loopback, monkeypatch):

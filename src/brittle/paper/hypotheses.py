@@ -8,14 +8,15 @@ from brittle.analysis.power import shortfall
 from brittle.analysis.statistics import ALPHA, Difference, holm
 
 SUPPORTED, CONTRADICTED, UNDECIDED = "supported", "contradicted", "not decided"
+UNTESTED = "untested"  # nothing was compared, whereas an undecided claim has results that are open
 POINTS = "points"
 RULE = (
     "Each claim is split into parts, and each part into comparisons between two families' means, "
     "on the images that all their models get right when clean. A group's seeds count as random, "
     "as the images do. A part is supported if every comparison goes its way at the 5% level, with "
     "Holm's correction over the claim, and contradicted if any goes the other way. A claim is "
-    "supported if all its parts are, and contradicted if any is. Each effect has its 95% interval, "
-    "and is positive if it goes the claim's way."
+    "supported if all its parts are, contradicted if any is, and untested if none could be "
+    "compared. Each effect has its 95% interval, and is positive if it goes the claim's way."
 )
 
 
@@ -76,7 +77,13 @@ class Finding:
         verdicts = {part.verdict for part in self.parts}
         if CONTRADICTED in verdicts:
             return CONTRADICTED
-        return SUPPORTED if verdicts == {SUPPORTED} else UNDECIDED
+        return verdicts.pop() if len(verdicts) == 1 else UNDECIDED
+
+    @property
+    def by_part(self) -> str:
+        """How many of its parts have each verdict, unless they all have the same."""
+        verdicts = [part.verdict for part in self.parts]
+        return f"of its {len(verdicts)} parts, {tally(verdicts)}" if len({*verdicts}) > 1 else ""
 
     @property
     def evidence(self) -> list[str]:
@@ -87,6 +94,11 @@ class Finding:
             missing = dict.fromkeys(text for part in untested for text in part.missing)
             lines.append(f"{which} tested: {'; '.join(missing)}.")
         return lines
+
+
+def tally(verdicts: Sequence[str]) -> str:
+    order = SUPPORTED, CONTRADICTED, UNDECIDED, UNTESTED
+    return ", ".join(f"{verdicts.count(each)} {each}" for each in order if each in verdicts)
 
 
 def decide(claim: str, parts: Sequence[Part]) -> Finding:
@@ -100,8 +112,8 @@ def _decided(part: Part, p_adjusted: Sequence[float], tests: int) -> PartFinding
     tested = list(zip(part.comparisons, p_adjusted, strict=True))
     clear = [comparison for comparison, p in tested if p < ALPHA]
     verdict, missing = UNDECIDED, list(part.missing)
-    if not (missing or tested):
-        missing = [f"it needs {part.needs}"]
+    if not tested:
+        verdict, missing = UNTESTED, missing or [f"it needs {part.needs}"]
     elif not missing and any(comparison.result.direction < 0 for comparison in clear):
         verdict = CONTRADICTED
     elif not missing and len(clear) == len(tested):

@@ -1,7 +1,9 @@
 """paper.csv: each of the paper's values, with this run's beside it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.resources import files
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from brittle.analysis.withholding import WITHHELD
 from brittle.core.aliases import ALIASES
 from brittle.core.radii import parse_radii
 from brittle.distortions.alexnet import STANDARD
+from brittle.paper.agreement import agrees
 from brittle.paper.evidence import Evidence
 
 NOT_RUN = "not run"
@@ -43,7 +46,16 @@ def side_by_side(evidence: Evidence) -> pd.DataFrame:
     found = pd.DataFrame([_measured(evidence, row) for row in table.itertuples()])
     table = table.join(found.reindex(columns=["value", "low", "high", "n", "note"]))
     table.insert(len(table.columns) - 1, "difference", table.value - table.published)
-    return table.astype({"n": "Int64"})
+    return table.assign(agrees=agrees(table)).astype({"n": "Int64"})
+
+
+def names_in_run(evidence: Evidence) -> dict[str, str]:
+    """The name that the runs give to each of the paper's models that they have."""
+    names = {}
+    for title, run in product(ALIAS_OF, evidence.runs):
+        with suppress(NotRun):
+            names[title], _ = _model_for(evidence, run, title)
+    return names
 
 
 def _measured(evidence: Evidence, row: Any) -> dict[str, Any]:
