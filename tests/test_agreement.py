@@ -35,7 +35,7 @@ def test_the_headline_counts_the_values_inside_their_intervals(gap, agreeing):
     assert headline(values).startswith(
         f"50 of the paper's 325 values were measured, and {agreeing} agree."
     )
-    assert "about 48 would by chance" in headline(values)
+    assert "about 48 would agree" in headline(values)
     assert f"is {abs(gap):.1f} points from the paper's" in details(values)[1]
 
 

@@ -204,6 +204,8 @@ def test_what_cannot_be_had_is_named_and_the_rest_goes_on(paper, loopback, monke
     }
     assert values(study="fgsm", model="ViT-B/16").value.notna().all()
     assert values(condition="imagenet").note.str.contains("--imagenet").all()
+    assert "the run lacks the models vit-b16-1k, vit-l16-1k, mixer-l16, resnet18-swsl, " in out
+    assert "results are missing for pgd, cw, deepfool, boundary, " in out
     assert "None of the models" in paper("vit-l16", "--study", "fgsm", models="")[2]
 
 

@@ -31,8 +31,8 @@ def headline(values: pd.DataFrame) -> str:
         return f"None of the paper's {len(values)} values was measured as the paper did."
     return (
         f"{tested} of the paper's {len(values)} values {'was' if tested == 1 else 'were'} "
-        f"measured, and {agreeing} {'agrees' if agreeing == 1 else 'agree'}. If the paper is "
-        f"right, about {(1 - ALPHA) * tested:.0f} would by chance at 95%."
+        f"measured, and {agreeing} {'agrees' if agreeing == 1 else 'agree'}. If chance were the "
+        f"only difference, about {(1 - ALPHA) * tested:.0f} would agree at 95%."
     )
 
 

@@ -1,7 +1,7 @@
 """The reproduction as people read it: on the page, in files and in the terminal."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 from rich.console import Console
 from rich.text import Text
 
+from brittle.analysis.notes import merged
 from brittle.core.naming import printable
 from brittle.paper import agreement
 from brittle.paper.claims import findings
@@ -17,13 +18,12 @@ from brittle.paper.families import FAMILIES, Families
 from brittle.paper.hypotheses import RULE, Finding, tally
 from brittle.paper.one_recipe import SMALL_MODELS
 from brittle.paper.plot import against_the_paper
-from brittle.paper.published import names_in_run, side_by_side
+from brittle.paper.published import names_in_run, side_by_side, why_not_run
 from brittle.paper.tables import (
     cell_name,
     measured_sections,
     measured_text,
     not_run_sections,
-    why_not_run,
 )
 from brittle.report import formats
 from brittle.report.figures import Styles, model_styles
@@ -35,6 +35,7 @@ from brittle.report.terminal import print_notes, print_table
 from brittle.store.manifest import Note
 from brittle.store.run import RunStore
 
+WITH_A_FIGURE = ("classwise", "frequency", "corruptions", "universal")  # in the paper
 PART_COLUMNS = ["number", "part", "verdict", "missing", "about", "measure", "effect", "low", "high"]
 PART_COLUMNS += ["unit", "n", "n_of", "p_adjusted"]
 
@@ -62,7 +63,7 @@ def write_paper(paper: Reproduction, store: RunStore) -> None:
     write("claim_parts.csv", formats.csv(_parts(found)).encode())
 
     context: dict[str, Any] = {"model_styles": model_styles(evidence.models), "sections": []}
-    context |= dict.fromkeys(("groups", "rankings", "differences", "gallery"), ())
+    context |= dict.fromkeys(("groups", "rankings"), ())
     if evidence.main:
         write_values(evidence.main, store)
         context = run_context(evidence.main)
@@ -77,7 +78,7 @@ def write_paper(paper: Reproduction, store: RunStore) -> None:
         "findings": found,
         "claims_rule": f"{_families(evidence)} {RULE}",
         "one_recipe": evidence.record.one_recipe,
-        "notes": list(_notes(paper)),
+        "notes": merged(_notes(paper)),
         "model_styles": styles,
         "sections": studies,
         "pictures": write_sections([_plot(paper.values, styles), *tables, *studies], store),
@@ -88,7 +89,8 @@ def write_paper(paper: Reproduction, store: RunStore) -> None:
 def print_paper(paper: Reproduction, console: Console) -> None:
     for section in measured_sections(paper.values):
         for table in section.tables:
-            print_table(table, console)
+            is_wide = section.key == "table-1"
+            print_table(replace(table, layout="transposed") if is_wide else table, console)
     if paper.evidence.record.one_recipe and paper.evidence.main:
         print_table(scorecard_table(paper.evidence.main), console)
     not_run = [Note(text=text)] if (text := why_not_run(paper.values)) else []
@@ -136,7 +138,13 @@ def _plot(values: pd.DataFrame, styles: Styles) -> Section:
 
 
 def _study_sections(evidence: Evidence, of_main_run: list[Section]) -> list[Section]:
-    shown = list(of_main_run)
+    """The studies' own sections. Only those that the paper has a figure of are open."""
+    shown = [
+        section
+        if evidence.record.one_recipe or section.key.startswith(WITH_A_FIGURE)
+        else replace(section, folded=True)
+        for section in of_main_run
+    ]
     for folder, run in ((IMAGENET, evidence.imagenet), (IMAGENET_C, evidence.imagenet_c)):
         taken = {section.key for section in shown}
         for section in sections(run) if run else ():

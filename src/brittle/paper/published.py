@@ -19,6 +19,7 @@ from brittle.paper.agreement import agrees
 from brittle.paper.evidence import Evidence
 
 NOT_RUN = "not run"
+NO_RESULT, NOT_IN_RUN = "this folder has no such result for", "was not in the run"
 SCORING_SLIP = (
     "the paper's values for a Mixer under universal perturbations very probably come from a "
     "scoring slip, and are no target"
@@ -58,13 +59,26 @@ def names_in_run(evidence: Evidence) -> dict[str, str]:
     return names
 
 
+def why_not_run(values: pd.DataFrame) -> str:
+    """Give each reason once, with the absent models in one list and the absent studies in one."""
+    notes = values.note[values.value.isna()].str.removeprefix(f"{NOT_RUN}: ")
+    reasons = notes.drop_duplicates()
+    models, studies = reasons.str.endswith(NOT_IN_RUN), reasons.str.startswith(NO_RESULT)
+    told = list(reasons[~(models | studies)])
+    if models.any():
+        told.append(f"the run lacks the models {', '.join(reasons[models].str.split().str[0])}")
+    if studies.any():
+        told.append(f"results are missing for {', '.join(reasons[studies].str.split().str[-1])}")
+    return f"{len(notes)} of {len(values)} values were not run: {'; '.join(told)}." if told else ""
+
+
 def _measured(evidence: Evidence, row: Any) -> dict[str, Any]:
     try:
         found, differences = (_toy if row.study == "toy" else _from_run)(evidence, row)
     except NotRun as reason:
         return {"note": f"{NOT_RUN}: {reason}"}
     if found.empty or not found.n.iloc[0]:
-        return {"note": f"{NOT_RUN}: this folder has no such result for {row.study}"}
+        return {"note": f"{NOT_RUN}: {NO_RESULT} {row.study}"}
     if row.study == "universal" and row.model.startswith("Mixer"):
         differences.append(SCORING_SLIP)
     values = METRICS[row.metric][1] * found[["value", "low", "high"]].iloc[0]
@@ -136,7 +150,7 @@ def _model_for(evidence: Evidence, run: Analysis, title: str) -> tuple[str, bool
             return name, True
     if alias in run.manifest.models:
         return alias, False
-    why = "couldn't be loaded" if alias in evidence.record.unavailable else "was not in the run"
+    why = "couldn't be loaded" if alias in evidence.record.unavailable else NOT_IN_RUN
     raise NotRun(f"{alias} {why}")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from brittle.paper.agreement import UNLISTED_SAMPLE, WIDENED
-from brittle.paper.published import NOT_RUN
+from brittle.paper.published import why_not_run
 from brittle.report.formats import BLANK, Cell, Section, Table
 
 # Each table's title, what its values are, and the heading of its rows' names.
@@ -46,10 +46,6 @@ HEADINGS = {
 }
 AGREES, DIFFERS, DEPARTS = "agrees", "differs", "departs"
 SIGNS = {AGREES: "✓", DIFFERS: "✗", DEPARTS: "*"}
-READING = (
-    "Each cell has this run's value, and under it the paper's, the 95% interval and n. ✓ agrees "
-    "with the paper, ✗ differs from it, and * can't be compared, for a reason that the notes give."
-)
 
 
 class ComparedCell(Cell):
@@ -64,9 +60,10 @@ def measured_sections(values: pd.DataFrame) -> Iterator[Section]:
     """A section for each table, with only those rows and columns that have a measured value."""
     for number, rows in _placed(values).dropna(subset="value").groupby("table"):
         title, caption, corner = TABLES[number]
-        text = f"{READING} {WIDENED}" if number in UNLISTED_SAMPLE else READING
+        text = WIDENED if number in UNLISTED_SAMPLE else ""
         columns, cells = _grid(rows, [_measured(row) for row in rows.itertuples()])
-        table = Table(f"paper-{number}", f"Table {number}. {caption}", columns, cells, corner)
+        caption = f"Table {number}. {caption}"
+        table = Table(f"paper-{number}", caption, columns, cells, corner, "upright")
         yield Section(f"table-{number}", f"Table {number}: {title}", text, [table])
 
 
@@ -82,12 +79,6 @@ def not_run_sections(values: pd.DataFrame) -> Iterator[Section]:
         )
     if tables:
         yield Section("not-run", "What was not run", why_not_run(values), tables)
-
-
-def why_not_run(values: pd.DataFrame) -> str:
-    reasons = values.note[values.value.isna()].str.removeprefix(f"{NOT_RUN}: ")
-    told = "; ".join(reasons.unique())
-    return f"{len(reasons)} of {len(values)} values were not run: {told}." if told else ""
 
 
 def cell_name(row: Any) -> str:
