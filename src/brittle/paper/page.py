@@ -67,6 +67,8 @@ def write_paper(paper: Reproduction, store: RunStore) -> None:
     if evidence.main:
         write_values(evidence.main, store)
         context = run_context(evidence.main)
+    if not evidence.record.one_recipe:  # the page asks whether values agree, not who wins
+        context["rankings"] = ()
     styles = _with_the_papers_names(context["model_styles"], evidence)
     tables = [*measured_sections(paper.values), *not_run_sections(paper.values)]
     studies = _study_sections(evidence, context["sections"])
