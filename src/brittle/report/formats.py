@@ -111,6 +111,7 @@ _LATEX = str.maketrans(
         "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}",
         "–": "--", "∞": r"$\infty$", "×": r"$\times$", "·": r"$\cdot$", "±": r"$\pm$",
         "★": r"$\star$", "⚠": r"$\ddagger$", "†": r"$\dagger$",
+        "✓": r"$\surd$", "✗": r"$\times$",
     }
 )  # fmt: skip
 
