@@ -6,8 +6,8 @@ from gate import DEFAULT, JUST, SIZES, corrupted, counted, gate, passing, point,
 from scipy import stats
 from statsmodels.stats.proportion import proportion_confint
 
-from brittle.analysis.gate.intervals import lower_end
 from brittle.analysis.gate.thresholds import min_accuracy
+from brittle.analysis.score_intervals import lower_end
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -136,6 +137,9 @@ def compare(
     target: str | int | None = None,
     protocol: str | None = None,
     limit: int | None = None,
+    time: str | float | timedelta | None = None,
+    until_decided: bool | None = None,
+    margin: float | None = None,
     size: int | str | tuple[int, int] | None = None,
     crop: float | None = None,
     squash: bool | None = None,
@@ -181,6 +185,9 @@ def compare(
         eps: Radii in pixel units, as numbers or as text such as `"8/255"`, or `"auto"`. For
             several norms, a dict: `{"linf": "8/255", "l2": 0.5}`.
         target: A class for the attacks to aim at, or `"random"`, `"runner-up"` or `"least-likely"`.
+        time: Run as many images as fit in this time, such as `"30min"`. A number is seconds.
+        until_decided: Add images until each comparison has a winner, or its two models are known
+            to be within `margin` of each other in accuracy. That is 0.02 by default.
         settings: Studies' own settings, such as `{"pgd.steps": 50}`.
         out: The run folder, which a second call resumes. Without it nothing is written.
         export: Save the adversarial examples in `out`: True or `"exact"`, or `"png"`.

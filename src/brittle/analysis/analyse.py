@@ -19,11 +19,12 @@ from brittle.analysis.curves import (
     without_failed_attacks,
     worst_cases,
 )
-from brittle.analysis.duplicates import Duplicates
+from brittle.analysis.duplicates import asked_for
 from brittle.analysis.exports import agreement_rows, answers_of_exports
 from brittle.analysis.grids import Grid, grid_rows, gridded, hit_rows, transfer_curve
 from brittle.analysis.group_comparisons import compare_groups
 from brittle.analysis.groups import Groups
+from brittle.analysis.looks import at_its_look
 from brittle.analysis.mce import mce_rows
 from brittle.analysis.proofs import proof_curve, proof_rows, without_upper_bounds
 from brittle.analysis.queries import query_rows
@@ -55,7 +56,7 @@ class Analysis:
     """A run's records by study, and the summary, notes and paired tests computed from them."""
 
     def __init__(self, store: RunStore, manifest: Manifest, withhold: bool = True) -> None:
-        self.store, self.duplicates = store, Duplicates(store.images())
+        self.store, self.duplicates = store, asked_for(store, manifest.measurements["clean"])
         self.has_clean, self.images = manifest.data.kind != RELEASED, self.duplicates.distinct
         self.records = records = Records(store, manifest, self.duplicates)
         counted = {k: records.images(e).recounted(e) for k, e in manifest.measurements.items()}
@@ -119,6 +120,11 @@ class Analysis:
     def curves(self) -> list[Curve]:
         curves = [self.clean, *self.attacks, *self.worst_cases, *self.unions]
         return [curve for curve in curves if curve.models and self.has_clean]
+
+    @property
+    def look(self) -> int:
+        """The number of the look that these results are, or 0 if the run has had none."""
+        return max(1, len(looks.images)) if (looks := self.manifest.looks) else 0
 
     @property
     def of_groups(self) -> bool:
@@ -196,6 +202,7 @@ class Analysis:
         return view
 
     @cached_property
+    @at_its_look
     def by_group(self) -> "Analysis":
         """The same run with each group in place of its members, or itself if it has no groups."""
         if self.of_groups or not (groups := self.groups).named:
@@ -219,12 +226,15 @@ class Analysis:
         return view
 
     @cached_property
+    @at_its_look
     def paired_tests(self) -> pd.DataFrame:
         doubts = Doubts(can_rank=self.manifest.data.kind != "sample")
+        margin = self.manifest.looks.margin if self.manifest.looks else 0
         if not self.of_groups:
-            return compare_models(self.curves, self.grids, doubts)
+            return compare_models(self.curves, self.grids, doubts, margin)
         doubts = doubts._replace(alone=self.groups.alone)
-        return compare_groups(self.groups, self.by_model.curves, self.by_model.grids, doubts)
+        each = self.by_model
+        return compare_groups(self.groups, each.curves, each.grids, doubts, margin)
 
     @property
     def comparisons(self) -> pd.DataFrame:
@@ -257,6 +267,7 @@ class Analysis:
     def tests(self, result: Result, metric: str) -> pd.DataFrame:
         return rows_of(self.paired_tests[self.paired_tests.metric == metric], result.description)
 
+    @at_its_look
     def _summary(self) -> pd.DataFrame:
         values = pd.DataFrame(self._rows(), columns=summary.COLUMNS)
         return withholding.fit_summary(values, self._results, self.trust)

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from brittle.analysis.curves import scored
-from brittle.analysis.statistics import Z, wilson
+from brittle.analysis.statistics import critical_z, wilson
 from brittle.analysis.summary import Value, share_of
 
 BINS = 15
@@ -36,7 +36,7 @@ class Calibration:
         images = self.count.sum()
         value = np.abs(self.right - self.confidence).sum() / images
         # One more answer that is as wrong as can be, since a small sample may have missed those.
-        spread = Z * np.sqrt(self.squared_gap.sum() + 1) / images
+        spread = critical_z() * np.sqrt(self.squared_gap.sum() + 1) / images
         from_noise = np.sqrt(2 / np.pi * self.squared_gap).sum() / images
         low, high = max(0, value - from_noise - spread), min(1, value + spread)
         return Value("ece", value, low, high, round(images))

@@ -10,17 +10,19 @@ from numpy.typing import NDArray
 
 from brittle.analysis.curves import WORST_CASE, Curve, Scores
 from brittle.analysis.grids import OVERALL, Cell, Grid
+from brittle.analysis.score_intervals import p_within
 from brittle.analysis.statistics import (
     ALPHA,
     Difference,
     holm,
     median_interval,
+    over_looks,
     paired_interval,
     sign_flip_p,
 )
 from brittle.core.records import Description
 
-UNDECIDED = "cannot tell"
+UNDECIDED, ALIKE = "cannot tell", "alike"
 LEVELS = 32
 WHITE_BOX = "the examples were made on one of the two, so the gap does not rank them"
 KEYS = ["study", "source", "condition", "norm", "eps", "metric", "model_a", "model_b"]
@@ -43,13 +45,22 @@ class Doubts(NamedTuple):
     alone: Mapping[str, str] = {}  # what to say of each group of one
 
 
-def compare_models(curves: Sequence[Curve], grids: Sequence[Grid], doubts: Doubts) -> pd.DataFrame:
-    """Test every pair of models, with Holm's correction within each study, norm and metric."""
+class Outcome(NamedTuple):
+    better: str
+    warning: str = ""
+    alike: bool = False
+    is_open: bool = False
+
+
+def compare_models(
+    curves: Sequence[Curve], grids: Sequence[Grid], doubts: Doubts, margin: float
+) -> pd.DataFrame:
+    """Test every pair of models. With a margin, also test whether they are within it."""
     tests = [
         PairedTest(curve.description, cell, metric, a, b, result)
         for curve in curves
         for a, b in like_pairs(curve)
-        for cell, metric, result in _curve_tests(curve, curve.models[a], curve.models[b])
+        for cell, metric, result in _curve_tests(curve, curve.models[a], curve.models[b], margin)
         if result
     ]
     tests += [
@@ -57,13 +68,16 @@ def compare_models(curves: Sequence[Curve], grids: Sequence[Grid], doubts: Doubt
         for grid in grids
         for a, b in combinations(grid.models, 2)
         for cell, metric, cells in tested_cells(grid, a, b)
-        if (result := _paired(grid.array(a, cells), grid.array(b, cells)))
+        if (result := paired_test(grid.array(a, cells), grid.array(b, cells), margin))
     ]
-    table = tabulated(tests)
+    return with_winners(corrected(tabulated(tests)), doubts)
+
+
+def corrected(table: pd.DataFrame) -> pd.DataFrame:
+    """Holm's correction within each study, norm and metric."""
     keys = ["study", "norm", "metric", table.condition == ""]  # overall means stand apart
     families = table.groupby(keys)["p"]
-    table = table.assign(p_adjusted=families.transform(holm), tests=families.transform("size"))
-    return with_winners(table, doubts)
+    return table.assign(p_adjusted=families.transform(holm), tests=families.transform("size"))
 
 
 def like_pairs(curve: Curve) -> list[tuple[str, str]]:
@@ -88,16 +102,18 @@ def tested_cells(grid: Grid, a: str, b: str) -> Iterator[tuple[Cell, str, list[C
 
 
 def _curve_tests(
-    curve: Curve, a: Scores, b: Scores
+    curve: Curve, a: Scores, b: Scores, margin: float
 ) -> Iterator[tuple[Cell, str, Difference | None]]:
     for cell, metric, radii in tested_radii(curve, a, b):
         ours, theirs = (np.column_stack([s.right[radius] for radius in radii]) for s in (a, b))
-        yield cell, metric, _paired(ours, theirs)
+        yield cell, metric, paired_test(ours, theirs, margin)
     if a.distance is not None and b.distance is not None:
         yield OVERALL, "median_distance", _sign_test(a.distance, b.distance)
 
 
-def _paired(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> Difference | None:
+def paired_test(
+    ours: NDArray[np.float64], theirs: NDArray[np.float64], margin: float
+) -> Difference | None:
     """Test the mean gap between two images × conditions arrays. Each image counts once."""
     shared = min(len(ours), len(theirs))  # both start at the run's first image
     sums = (ours[:shared] - theirs[:shared]).sum(axis=1)
@@ -106,7 +122,8 @@ def _paired(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> Differenc
     totals, means = whole_numbers(sums, ours.shape[1]), sums / ours.shape[1]
     (low, high), p = paired_interval(means), sign_flip_p(totals)
     is_same = np.array_equal(ours[:shared], theirs[:shared], equal_nan=True)
-    return Difference(len(means), means.mean(), low, high, p, totals.sum(), is_same=is_same)
+    found = Difference(len(means), means.mean(), low, high, p, totals.sum(), is_same=is_same)
+    return found._replace(p_alike=p_within(means, margin))
 
 
 def whole_numbers(sums: NDArray[np.float64], terms: int = 1) -> NDArray[np.int64]:
@@ -153,18 +170,28 @@ def difference_in(row: Any) -> Difference:
 
 
 def with_winners(table: pd.DataFrame, doubts: Doubts) -> pd.DataFrame:
-    """Add the columns `better` and `warning` to corrected tests."""
+    """Correct the tests for the run's looks as well, and add the outcome of each.
+
+    A test `is_open` if more images could give it a winner, or show that the two are `alike`.
+    """
+    table = table.assign(
+        p_adjusted=over_looks(table.p_adjusted), p_alike=over_looks(table.p_alike * table.tests)
+    )
     # Left empty if a model has this very name, so that it isn't read as the winner.
-    undecided = "" if UNDECIDED in {*table.model_a, *table.model_b} else UNDECIDED
+    names = {*table.model_a, *table.model_b}
+    undecided, alike = ("" if word in names else word for word in (UNDECIDED, ALIKE))
 
-    def outcome(test: Any) -> tuple[str, str]:
+    def outcome(test: Any) -> Outcome:
         if alone := doubts.alone.get(test.model_a) or doubts.alone.get(test.model_b):
-            return undecided, alone
+            return Outcome(undecided, alone)
         if Cell(test.source).made_on(test.model_a, test.model_b):
-            return undecided, WHITE_BOX
-        if not (doubts.can_rank and test.p_adjusted < ALPHA):
-            return undecided, ""
-        return test.model_a if test.direction > 0 else test.model_b, ""
+            return Outcome(undecided, WHITE_BOX)
+        if not doubts.can_rank:
+            return Outcome(undecided)
+        if test.p_adjusted < ALPHA:
+            return Outcome(test.model_a if test.direction > 0 else test.model_b)
+        if test.p_alike < ALPHA:
+            return Outcome(alike, alike=True)
+        return Outcome(undecided, is_open=True)
 
-    outcomes = pd.DataFrame(map(outcome, table.itertuples()), columns=["better", "warning"])
-    return table.join(outcomes)
+    return table.join(pd.DataFrame(map(outcome, table.itertuples()), columns=Outcome._fields))

@@ -7,7 +7,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
-from brittle.analysis.statistics import ALPHA, Difference, paired_interval
+from brittle.analysis.score_intervals import p_within
+from brittle.analysis.statistics import Difference, level, paired_interval
 
 # One side of a comparison: values for each image, each keyed by the models that it depends on,
 # such as (model,) or (target, source). The side's value is the mean of them all.
@@ -15,10 +16,13 @@ Side = Mapping[tuple[str, ...], pd.Series]
 ROUNDING = 1e-12
 
 
-def crossed_test(ours: Side, theirs: Side, groups: Iterable[Collection[str]]) -> Difference | None:
+def crossed_test(
+    ours: Side, theirs: Side, groups: Iterable[Collection[str]], margin: float = 0
+) -> Difference | None:
     """Test our mean minus theirs, on the images that have every value. None if there are none.
 
     The members of each group count as a random sample of their kind. Other models are fixed.
+    With a margin, the values must be shares, and it is also tested whether the gap is within that.
     """
     if not (ours and theirs):
         return None
@@ -38,7 +42,7 @@ def crossed_test(ours: Side, theirs: Side, groups: Iterable[Collection[str]]) ->
         others = dict.fromkeys(members, size / (size - 1))
         left_out = np.array([gaps(others | {member: 0}) for member in members])
         tables.append(size * whole - (size - 1) * left_out)
-    return _test(whole, tables, scale=max(1, np.abs(values).max()))
+    return _test(whole, tables, max(1, np.abs(values).max()), margin)
 
 
 def can_vary(members: Collection[str], *sides: Side) -> bool:
@@ -53,7 +57,9 @@ def _weights(side: Side, by_model: Mapping[str, float]) -> NDArray[np.float64]:
     return np.asarray(weights / weights.sum())
 
 
-def _test(gaps: NDArray[np.float64], tables: list[NDArray[np.float64]], scale: float) -> Difference:
+def _test(
+    gaps: NDArray[np.float64], tables: list[NDArray[np.float64]], scale: float, margin: float
+) -> Difference:
     """Student's test of the mean gap, given a members × images table for each group."""
     count, mean = len(gaps), float(gaps.mean())
     seeds = min(map(len, tables), default=0)
@@ -66,20 +72,22 @@ def _test(gaps: NDArray[np.float64], tables: list[NDArray[np.float64]], scale: f
     interaction = sum(map(_interaction, tables))  # which both the other terms contain
     of_images = max(0.0, gaps.var(ddof=1) / count - interaction)
     variance = sum(of_seeds) + of_images
+    p_alike = p_within(gaps, margin)  # allows for rare large gaps, which Student's test doesn't
     if variance < ROUNDING**2:
         low, high = (scale * end for end in paired_interval(gaps / scale))
-        return Difference(
-            count, mean, low, high, least_p if abs(mean) > ROUNDING else 1, mean, seeds
-        )
+        p = least_p if abs(mean) > ROUNDING else 1
+        return Difference(count, mean, low, high, p, mean, seeds, p_alike=p_alike)
 
     # Satterthwaite's degrees of freedom.
     shares = [(v / variance) ** 2 / (len(t) - 1) for v, t in zip(of_seeds, tables, strict=True)]
     freedom = 1 / (sum(shares) + (of_images / variance) ** 2 / (count - 1))
-    spread = float(stats.t.isf(ALPHA / 2, freedom) * np.sqrt(variance))
+    spread = float(stats.t.isf(level() / 2, freedom) * np.sqrt(variance))
     p = max(least_p, float(2 * stats.t.sf(abs(mean) / np.sqrt(variance), freedom)))
     seed_share = max(0.0, sum(of_seeds) - interaction) / variance
     low, high = max(-scale, mean - spread), min(scale, mean + spread)
-    return Difference(count, mean, low, high, p, mean, seeds, seed_share)
+    of_margin = 2 * stats.t.sf(max(0, margin - abs(mean)) / np.sqrt(variance), freedom)
+    p_alike = max(p_alike, float(of_margin))
+    return Difference(count, mean, low, high, p, mean, seeds, seed_share, p_alike=p_alike)
 
 
 def _interaction(table: NDArray[np.float64]) -> float:

@@ -68,6 +68,8 @@ def decide(analysis: Analysis) -> Decision:
         headline = f"No {view.noun} is surely the best."
         if len(left) < len(rivals):
             headline = f"Choose {'between' if len(left) == 2 else 'among'} {listed(left)}."
+        elif found[0].are_alike(left):
+            headline = f"{listed(left)} are alike {found[0].where}."
         costs, doubt = list(_size(view, *left[:2])), found[0].doubt(*left[:2])
         return Decision(start + headline, [], costs, weaknesses, brackets, doubt)
 

@@ -8,8 +8,15 @@ from numpy.typing import NDArray
 
 from brittle.core.errors import some_of
 from brittle.core.naming import FILES_ARE
+from brittle.core.records import SHIFTS
 from brittle.store.manifest import MeasurementEntry, Note
-from brittle.store.run import ImageEntry
+from brittle.store.run import ImageEntry, RunStore
+
+
+def asked_for(store: RunStore, entry: MeasurementEntry) -> "Duplicates":
+    """The images of the clean study or of a shift, without any that a timed run didn't finish."""
+    listed = store.images(entry.key if entry.study == SHIFTS else "")
+    return Duplicates(listed[: max(entry.images.values(), default=0)])
 
 
 class Duplicates:

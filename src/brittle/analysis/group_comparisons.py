@@ -25,11 +25,11 @@ from brittle.core.records import SHIFTS, TRANSFORMS
 
 
 def compare_groups(
-    groups: Groups, curves: Sequence[Curve], grids: Sequence[Grid], doubts: Doubts
+    groups: Groups, curves: Sequence[Curve], grids: Sequence[Grid], doubts: Doubts, margin: float
 ) -> pd.DataFrame:
     """Test every pair of groups. `curves` and `grids` hold the members' own results."""
-    tests = [test for curve in curves for test in _curve_tests(groups, curve)]
-    tests += [test for grid in grids for test in _grid_tests(groups, grid)]
+    tests = [test for curve in curves for test in _curve_tests(groups, curve, margin)]
+    tests += [test for grid in grids for test in _grid_tests(groups, grid, margin)]
     return with_winners(_corrected(tabulated(tests)), doubts)
 
 
@@ -47,7 +47,7 @@ def _corrected(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _curve_tests(groups: Groups, curve: Curve) -> Iterator[PairedTest]:
+def _curve_tests(groups: Groups, curve: Curve, margin: float) -> Iterator[PairedTest]:
     folded = groups.fold_curve(curve)
     for pair in like_pairs(folded):
         scores = [{(m,): curve.models[m] for m in groups.members[name]} for name in pair]
@@ -63,11 +63,12 @@ def _curve_tests(groups: Groups, curve: Curve) -> Iterator[PairedTest]:
             distances: list[Side] = [{key: each[key[0]] for key in side} for side in scores]
             compared[OVERALL, "mean_distance"] = capped(*distances)
         for (cell, metric), (ours, theirs) in compared.items():
-            if result := crossed_test(ours, theirs, groups.members.values()):
+            within = 0 if metric == "mean_distance" else margin  # which is in points of accuracy
+            if result := crossed_test(ours, theirs, groups.members.values(), within):
                 yield PairedTest(curve.description, cell, metric, *pair, result)
 
 
-def _grid_tests(groups: Groups, grid: Grid) -> Iterator[PairedTest]:
+def _grid_tests(groups: Groups, grid: Grid, margin: float) -> Iterator[PairedTest]:
     folded, behind = groups.fold_grid(grid), cache(lambda model: groups.cells_behind(grid, model))
 
     @cache
@@ -81,5 +82,5 @@ def _grid_tests(groups: Groups, grid: Grid) -> Iterator[PairedTest]:
     for a, b in combinations(folded.models, 2):
         for cell, metric, cells in tested_cells(folded, a, b):
             ours, theirs = (side(name, tuple(cells)) for name in (a, b))
-            if result := crossed_test(ours, theirs, groups.members.values()):
+            if result := crossed_test(ours, theirs, groups.members.values(), margin):
                 yield PairedTest(grid.description, cell, metric, a, b, result)

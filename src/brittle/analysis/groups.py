@@ -12,7 +12,7 @@ from scipy import stats
 from brittle.analysis import summary
 from brittle.analysis.curves import Curve, Scores
 from brittle.analysis.grids import Cell, Grid, grid_rows
-from brittle.analysis.statistics import ALPHA
+from brittle.analysis.statistics import level
 from brittle.store.manifest import Manifest, Note
 from brittle.store.merging import probes_differ
 
@@ -132,7 +132,7 @@ class Groups:
             .reset_index()
         )
         table = table[table.members == table.model.map(lambda name: len(self.members[name]))]
-        student = stats.t.isf(ALPHA / 2, table.members - 1) / np.sqrt(table.members)
+        student = stats.t.isf(level() / 2, table.members - 1) / np.sqrt(table.members)
         spread = (student * table.deviation).fillna(0)
         top = np.where(table.metric.str.contains(SHARES), 1, np.inf)
         least = np.where(table.metric == "fall", -1, 0)

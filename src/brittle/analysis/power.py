@@ -4,15 +4,26 @@ import math
 
 from scipy import stats
 
-from brittle.analysis.statistics import ALPHA, Difference
+from brittle.analysis.looks import at_look
+from brittle.analysis.statistics import Difference, critical_z
 
 POWER = 0.8
 MOST = 50  # times the evidence at hand; a gap that needs more can't be told from none
 
 
+def to_tell(test: Difference, tests: int, look: int) -> str:
+    """What it would take to decide a test of a run that has had so many looks."""
+    with at_look(look + 1):
+        needed = shortfall(test, tests)
+    if "seeds" not in needed:  # to add images by hand and test again would spend the 5% twice
+        return f"{needed} to tell, with --until-decided"
+    with at_look(look):
+        return f"{shortfall(test, tests)} to tell"
+
+
 def shortfall(test: Difference, tests: int = 1, counts: str = "images") -> str:
     """The images or seeds that would show the gap if it is real, as one of so many tests."""
-    needed = stats.norm.isf(ALPHA / 2 / tests) + stats.norm.ppf(POWER)
+    needed = critical_z(tests) + stats.norm.ppf(POWER)
     shown = stats.norm.isf(min(test.p, 1) / 2)
     if needed**2 > MOST * shown**2:
         seeds_matter = test.seed_share > 0.5 / MOST

@@ -1,7 +1,7 @@
 """The answer in plain words: which model breaks first, and how sure that is."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, pairwise
@@ -11,8 +11,8 @@ from brittle.analysis.analyse import Analysis
 from brittle.analysis.comparisons import difference_in
 from brittle.analysis.curves import Curve, overall
 from brittle.analysis.grids import Grid
-from brittle.analysis.power import shortfall
-from brittle.core.errors import some_of
+from brittle.analysis.power import to_tell
+from brittle.core.errors import listed, some_of
 from brittle.core.radii import NORMS, format_distance, format_radius
 from brittle.core.records import UNION
 
@@ -47,7 +47,7 @@ class RankingMetric(NamedTuple):
 
 def rankings(analysis: Analysis) -> list[Ranking]:
     """Rank the groups, if there are any, and the models, unless the groups speak for them all."""
-    found = _of_groups_and_models(analysis.headline)
+    found = [contest.ranking() for contest in headline_contests(analysis)]
     if found and len(counts := analysis.counts) > 1:
         text = (
             f"This verdict rests on only {min(counts)} of the run's {max(counts)} images, those "
@@ -57,20 +57,21 @@ def rankings(analysis: Analysis) -> list[Ranking]:
     return found
 
 
-def _of_groups_and_models(analysis: Analysis) -> list[Ranking]:
+def headline_contests(run: Analysis) -> list["Contest"]:
+    """One for each ranking of the verdict."""
+    analysis = run.headline
     if not analysis.groups.named:
-        return _rankings(analysis)
-    of_groups = _rankings(analysis.by_group)
+        return _ranked(analysis)
+    of_groups = _ranked(analysis.by_group)
     if of_groups and not analysis.groups.alone and len(analysis.groups.members) > 1:
         return of_groups
-    each = _rankings(analysis)
-    return [*of_groups, *(replace(r, headline=f"As single models: {r.headline}") for r in each)]
+    return [*of_groups, *_ranked(analysis)]
 
 
-def _rankings(analysis: Analysis) -> list[Ranking]:
+def _ranked(analysis: Analysis) -> list["Contest"]:
     """Rank in each norm and each grid study, or by clean accuracy if there are none."""
     found = contests(analysis)
-    return [c.ranking() for c in found if c.result is not analysis.clean or len(found) == 1]
+    return [c for c in found if c.result is not analysis.clean or len(found) == 1]
 
 
 def contests(analysis: Analysis) -> list["Contest"]:
@@ -148,6 +149,24 @@ class Contest:
         test = self.tests.get(frozenset((winner, loser)))
         return test is not None and bool(test.better == winner)
 
+    def are_alike(self, names: Sequence[str]) -> bool:
+        """Whether there are several, and each is known to be within the margin of every other."""
+        tests = [self.tests.get(frozenset(pair)) for pair in combinations(names, 2)]
+        return bool(tests) and all(test is not None and test.alike for test in tests)
+
+    @property
+    def open_pairs(self) -> int:
+        """How many pairs more images could settle. A distance has no margin, so none counts."""
+        pairs = (self.tests.get(frozenset(pair)) for pair in combinations(self.names, 2))
+        in_points = bool(self.metric.gap_unit)
+        return sum(in_points and test is not None and test.is_open for test in pairs)
+
+    @property
+    def margin(self) -> str:
+        looks = self.analysis.manifest.looks
+        points = 100 * looks.margin if looks else 0
+        return "1 point" if points == 1 else f"{points:g} points"
+
     def test(self, a: str, b: str) -> Any:
         return self.tests[frozenset((a, b))]
 
@@ -179,11 +198,13 @@ class Contest:
             headline = f"There is no figure to publish for {self.result.description.heading}."
         if self.result.description.norm and len(self.analysis.norms) > 1:
             headline = f"{NORMS[self.result.description.norm].title}: {headline}"
+        if self.analysis.groups.named and not self.analysis.of_groups:
+            headline = f"As single models: {headline}"
         withheld = [f"{name}'s figure is withheld. {why}" for name, why in self.withheld.items()]
         standings = [(row.model, self._figure(row)) for row in self.values.itertuples()]
         few = len(self.names) <= ALL_PAIRS
-        listed = combinations(self.names, 2) if few else pairwise(self.names)
-        advice, pairs = [*self._lead(), *self._trade()], [self.pair(*pair) for pair in listed]
+        shown = combinations(self.names, 2) if few else pairwise(self.names)
+        advice, pairs = [*self._lead(), *self._trade()], [self.pair(*pair) for pair in shown]
         key, basis = self.result.description.key, self.metric.basis
         return Ranking(key, headline, withheld, advice, basis, standings, pairs)
 
@@ -194,6 +215,11 @@ class Contest:
         names, metric = self.names, self.metric
         weakest = [a for a in names if all(self.beats(b, a) for b in names if b != a)]
         text = f"{weakest[0] if weakest else f'Cannot tell which {self.noun}'} {metric.weakest}."
+        last = [a for a in names if not any(self.beats(a, b) for b in names if b != a)]
+        ahead = [name for name in names if name not in last]
+        if self.are_alike(last) and all(self.beats(a, b) for a in ahead for b in last):
+            place = ", and the weakest" if ahead else ""
+            text = f"{listed(last)} are alike {self.where}, to within {self.margin}{place}."
         text += "".join(f" {name} {metric.strongest}." for name in self._strongest())
         if not any(self._share_a_source(*pair) for pair in combinations(names, 2)):
             text += f" No pair was tested: {NO_THIRD_SOURCE.format(self.noun)}."
@@ -277,11 +303,11 @@ class Contest:
 
     def doubt(self, a: str, b: str) -> str:
         """Say why neither of these two is called the better."""
-        if self._untested(a, b) or (test := self.test(a, b)).is_same or test.warning:
+        if self._untested(a, b) or (test := self.test(a, b)).is_same or test.warning or test.alike:
             return self.pair(a, b)
         return (
             f"The gap of {self.gap(a, b)} between {a} and {b} {self.where} could be chance. It "
-            f"would take {shortfall(difference_in(test), test.tests)} to tell."
+            f"would take {to_tell(difference_in(test), test.tests, self.analysis.look)}."
         )
 
     def pair(self, a: str, b: str, briefly: bool = False) -> str:
@@ -300,6 +326,9 @@ class Contest:
         gap = f"{metric.show_gap(abs(test.difference))}{metric.gap_unit} ({detail})"
         if decided:
             return f"{ahead} is ahead of {behind} by {gap}."
+        if test.alike:
+            detail = f"{low} to {high}" if briefly else f"{low} to {high}; n = {test.n}"
+            return f"{ahead} and {behind} are alike: their gap is under {self.margin} ({detail})."
         if test.is_same:
             return (
                 f"{ahead} and {behind} agree on all {test.n} images: each is right wherever the "
@@ -308,5 +337,5 @@ class Contest:
         start = f"{ahead} against {behind}: cannot tell"
         if self.analysis.of_groups and test.warning in self.analysis.groups.alone.values():
             return f"{start}, since {test.warning}."
-        needed = shortfall(difference_in(test), test.tests)
-        return f"{start}. A gap of {gap} could be chance, and it would take {needed} to tell."
+        needed = to_tell(difference_in(test), test.tests, self.analysis.look)
+        return f"{start}. A gap of {gap} could be chance, and it would take {needed}."

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from brittle.analysis.duplicates import Duplicates
+from brittle.analysis.duplicates import Duplicates, asked_for
 from brittle.core.records import NOISE, SHIFTS, TRANSFORMS, Description, Status
 from brittle.store.manifest import Manifest
 from brittle.store.run import RECORDS, RunStore
@@ -26,7 +26,7 @@ class Records:
         self._store, self._manifest = store.records_in_memory(), manifest
         self._images = duplicates
         self._shifts = {
-            key: Duplicates(store.images(key))
+            key: asked_for(store, entry)
             for key, entry in manifest.measurements.items()
             if entry.study == SHIFTS
         }
@@ -42,7 +42,9 @@ class Records:
                 if table["png_fooled"].null_count < len(table):
                     self.exported.add((study, norm))
                 faults.append(_faulty(table))
-        self.faults: pd.DataFrame = pa.concat_tables(faults).to_pandas()
+        asked = [image for each in (duplicates, *self._shifts.values()) for image in each.order]
+        found = pa.concat_tables(faults).to_pandas()
+        self.faults: pd.DataFrame = found[found.image.isin(asked)]
         self.studies = {study for study, *_ in self._files}
         with_records = {model for *_, model in self._files}
         self.models = [
@@ -111,6 +113,7 @@ class Records:
             index = order if isinstance(order, pd.Index) else pd.Index(order)
             return pd.Series(index.get_indexer(column))
 
+        rows = rows[images.order.get_indexer(rows.image) >= 0]
         return rows.sort_values(list(orders), key=rank, ignore_index=True)
 
 

@@ -12,6 +12,7 @@ from brittle.analysis.analyse import Analysis
 from brittle.analysis.curves import Curve, overall
 from brittle.analysis.grids import Grid
 from brittle.analysis.groups import deviation_in
+from brittle.analysis.looks import at_its_look
 from brittle.analysis.proofs import PROVED
 from brittle.analysis.slices import clean_slices, weakest
 from brittle.analysis.statistics import wilson
@@ -77,6 +78,7 @@ class Scorecard:
         return pd.DataFrame(table)
 
 
+@at_its_look
 def scorecard(analysis: Analysis) -> Scorecard:
     view = analysis.headline.by_group
     columns = list(_measured(view))

@@ -14,8 +14,9 @@ from brittle.analysis.analyse import Analysis
 from brittle.analysis.calibration import calibration
 from brittle.analysis.curves import Curve
 from brittle.analysis.exports import agreement
+from brittle.analysis.looks import at_its_look
 from brittle.analysis.proofs import PROVED
-from brittle.analysis.statistics import ALPHA, wilson
+from brittle.analysis.statistics import ALPHA, critical_z, over_looks, wilson
 from brittle.analysis.summary import Value, share_of
 from brittle.core.records import Description
 
@@ -46,6 +47,7 @@ class Slice(NamedTuple):
     p: float  # that the slice is worse than those, corrected for all that were looked at
 
 
+@at_its_look
 def slice_table(analysis: Analysis) -> pd.DataFrame:
     """Each model's figures, on all the images that it has finished in each study."""
     rows, figures = [], list(_figures(analysis))
@@ -125,6 +127,7 @@ def _median_distance(distances: NDArray[np.float64]) -> Value:
     return summary.median_distance("median_distance", pd.Series(distances))
 
 
+@at_its_look
 def clean_slices(view: Analysis) -> list[Slice]:
     """Test each slice's clean accuracy against the rest, by Fisher's exact test.
 
@@ -144,7 +147,7 @@ def clean_slices(view: Analysis) -> list[Slice]:
             # A random model's or a group's shares are rounded against finding a gap.
             inside, outside = np.ceil(sums["sum"] - 1e-9), np.floor(others + 1e-9)
             p = stats.hypergeom.cdf(inside, len(right), inside + outside, sums["size"])
-            p = np.minimum(1, p * len(view.clean.models) * len(columns) * len(sums))
+            p = over_looks(p * len(view.clean.models) * len(columns) * len(sums))
             rest = others / (len(right) - sums["size"])
             each = zip(sums.index, sums["sum"], sums["size"], rest, p, strict=True)
             found += [Slice(model, by, *figures) for figures in each]
@@ -167,4 +170,4 @@ def weakest(slices: list[Slice]) -> tuple[Slice, float, float] | None:
     if len(slices := [each for each in slices if each.images >= SMALLEST]) < 2:
         return None
     least = min(slices, key=lambda each: each.right / each.images)
-    return least, *wilson(least.right, least.images, stats.norm.isf(ALPHA / 2 / len(slices)))
+    return least, *wilson(least.right, least.images, critical_z(len(slices)))

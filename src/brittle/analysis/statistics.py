@@ -1,16 +1,18 @@
-"""Intervals and paired tests. Every interval is two-sided at 95%."""
+"""Intervals and paired tests. Every interval is two-sided, at 95% over all of a run's looks."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy import special, stats
+
+from brittle.analysis.looks import current_share
 
 ALPHA = 0.05
-RESAMPLES, RESAMPLES_AT_ONCE = 1000, 100
-Z = float(stats.norm.isf(ALPHA / 2))
+RESAMPLES, MOST_RESAMPLES, RESAMPLES_AT_ONCE = 1000, 10_000, 100
+Z = float(-special.ndtri(ALPHA / 2))
 
 
 class Difference(NamedTuple):
@@ -25,10 +27,27 @@ class Difference(NamedTuple):
     seeds: int = 0  # the members of the smallest group, if the test is about groups
     seed_share: float = 0.0  # of the variance: the part that more images would not shrink
     is_same: bool = False  # the two have the same result on every image
+    p_alike: float = 1.0  # tests that the gap is as large as the run's margin, if it has one
 
 
-def wilson(successes: float, count: float, z: float = Z) -> tuple[float, float]:
+def level() -> float:
+    """The chance that one interval may miss, or one test err, at the current look."""
+    return ALPHA * current_share()
+
+
+def critical_z(tests: int = 1) -> float:
+    """The normal quantile of a two-sided interval, as one of so many at the current look."""
+    return float(-special.ndtri(level() / 2 / tests))
+
+
+def over_looks(p: Any) -> Any:
+    """Correct p-values for the run's looks, so that they can be set against ALPHA."""
+    return np.minimum(1, p / current_share())
+
+
+def wilson(successes: float, count: float, z: float | None = None) -> tuple[float, float]:
     """Wilson's interval for a proportion. It is conservative for a sum of values from 0 to 1."""
+    z = z or critical_z()
     centre = (successes + z**2 / 2) / (count + z**2)
     spread = z * (successes * max(0, count - successes) / count + z**2 / 4) ** 0.5 / (count + z**2)
     low = 0.0 if successes == 0 else centre - spread
@@ -39,11 +58,14 @@ def paired_interval(differences: NDArray[np.float64]) -> tuple[float, float]:
     """An interval for the mean of paired differences that lie between -1 and 1.
 
     Agresti and Min's interval: half an image is added to each cell of the paired table, so that
-    two models which agree on a few images don't get an interval of no width.
+    two models which agree on a few images don't get an interval of no width. At a stricter level
+    than 5% more is added, in proportion to z², as in Wilson's interval.
     """
-    count = len(differences) + 2
+    z = critical_z()
+    added = (z / Z) ** 2  # to the two cells in which the models differ, and to the other two
+    count = len(differences) + 2 * added
     mean = differences.sum() / count
-    spread = Z * np.sqrt(((differences**2).sum() + 1) / count - mean**2) / np.sqrt(count)
+    spread = z * np.sqrt(((differences**2).sum() + added) / count - mean**2) / np.sqrt(count)
     return float(max(-1, mean - spread)), float(min(1, mean + spread))
 
 
@@ -95,7 +117,7 @@ def holm(p_values: Sequence[float]) -> NDArray[np.float64]:
 def median_interval(values: NDArray[np.float64], floor: float = -np.inf) -> tuple[float, float]:
     """An interval for the median from order statistics, which allows infinite values."""
     ordered = np.concatenate([[floor], np.sort(values), [np.inf]])
-    rank = int(stats.binom.ppf(ALPHA / 2, len(values), 0.5))
+    rank = int(stats.binom.ppf(level() / 2, len(values), 0.5))
     return float(ordered[rank]), float(ordered[-1 - rank])
 
 
@@ -107,7 +129,7 @@ def mean_interval(values: NDArray[np.float64], floor: float = 0.0) -> tuple[floa
     if (count := len(values)) < 2:
         return floor, np.inf
     mean, deviation = values.mean(), values.std(ddof=1)
-    ends = stats.t.isf(ALPHA / 2, count - 1) * np.array([1, -1])
+    ends = stats.t.isf(level() / 2, count - 1) * np.array([1, -1])
     if count > 2 and deviation > 1e-6 * abs(mean):  # else the skewness is only rounding
         a = stats.skew(values, bias=False) / (6 * np.sqrt(count))
         root = np.cbrt(1 + 6 * a * (ends - a))
@@ -124,8 +146,9 @@ def bootstrap(
     `statistic` takes how often each item is drawn, a row for each resample, and gives each a value.
     """
     rng, value, resampled = np.random.default_rng(0), float(statistic(np.ones((1, count)))[0]), []
-    for _ in range(RESAMPLES // RESAMPLES_AT_ONCE):
+    resamples = min(round(RESAMPLES / current_share()), MOST_RESAMPLES)  # for its thinner tails
+    for _ in range(resamples // RESAMPLES_AT_ONCE):
         drawn = rng.integers(count, size=(RESAMPLES_AT_ONCE, count))
         resampled.append(statistic(np.array([np.bincount(row, minlength=count) for row in drawn])))
-    low, high = np.nanquantile(resampled, [ALPHA / 2, 1 - ALPHA / 2])
+    low, high = np.nanquantile(resampled, [level() / 2, 1 - level() / 2])
     return value, float(min(low, value)), float(max(high, value))

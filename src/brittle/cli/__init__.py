@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,7 +18,7 @@ from rich.text import Text
 
 from brittle.cli import flags
 from brittle.cli.check import check
-from brittle.cli.dry_run import show_estimate
+from brittle.cli.dry_run import show, show_estimate
 from brittle.core.aliases import ALIASES
 from brittle.core.errors import BrittleError
 from brittle.core.naming import printable
@@ -37,7 +38,7 @@ app = typer.Typer(
 Repeated = list[str] | None  # a flag that may be given several times
 # These may change when a run is resumed, so they are no part of its default folder's name.
 MAY_CHANGE = {"limit", "batch_size", "device", "precision", "compile", "workers", "cluster"}
-MAY_CHANGE |= {"skip_unreadable", "allow_chance", "by"}
+MAY_CHANGE |= {"skip_unreadable", "allow_chance", "by", "time", "until_decided", "margin"}
 DEMO_FOLDER = Path("runs/demo")
 ONE_RECIPE = "Use the packaged CNNs, ViTs and Mixers, on Fashion-MNIST."
 
@@ -63,7 +64,7 @@ def compare(dry_run: flags.DryRun = False, **given: Any) -> None:
     By default: a ViT and a ResNet, five sample photographs, and FGSM and quick PGD. With --data,
     the strong study runs too.
     """
-    settings = _settings(**given)
+    started, settings = monotonic(), _settings(**given)
     out = settings.out or _default_folder(settings)
     if dry_run:
         show_estimate(settings, out)
@@ -71,7 +72,8 @@ def compare(dry_run: flags.DryRun = False, **given: Any) -> None:
     with _resumable(out):
         from brittle.runner.comparison import run_comparison
 
-        analysis = run_comparison(settings.model_copy(update={"out": out}), progress=True)
+        here = settings.model_copy(update={"out": out})
+        analysis = run_comparison(here, progress=True, started=started)
     _show(analysis, out)
 
 
@@ -101,22 +103,29 @@ def paper(
 
     By default: its ten checkpoints, the NeurIPS-2017 images, all its studies and its protocol.
     """
+    started = monotonic()
     if one_recipe and (imagenet or imagenet_c):
         raise BrittleError("--one-recipe brings its own images. Leave out ImageNet and ImageNet-C.")
-    from brittle.paper.estimate import describe_work
+    from brittle.paper.estimate import estimate_paper
     from brittle.paper.one_recipe.experiment import MODELS
     from brittle.paper.plan import plan_one_recipe, plan_paper
     from brittle.paper.run import run_paper
 
     settings = _settings(**given, default_models=MODELS if one_recipe else list(ALIASES))
     plan = plan_one_recipe(settings) if one_recipe else plan_paper(settings, imagenet, imagenet_c)
-    for line in describe_work(plan, settings) if dry_run else plan.left_out:
-        typer.echo(line, err=not dry_run)
-    if not dry_run:
-        usual = Path("runs", "one-recipe" if one_recipe else "paper")
-        with _resumable(out := (settings.out or usual).expanduser()):
-            run_paper(plan, settings, out)
-            report(out)
+    if dry_run:
+        show(estimate_paper(plan, settings), settings)
+        return
+    for line in plan.left_out:
+        typer.echo(line, err=True)
+    usual = Path("runs", "one-recipe" if one_recipe else "paper")
+    with _resumable(out := (settings.out or usual).expanduser()):
+        unfitted = run_paper(plan, settings, out, started)
+        report(out)
+    if unfitted:
+        typer.echo(
+            f"These didn't fit in the time, and need a longer --time: {', '.join(unfitted)}."
+        )
 
 
 @app.command()

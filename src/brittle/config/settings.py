@@ -3,9 +3,12 @@
 import os
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from pandas import Timedelta
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from brittle.config.models import ClassOrder, ModelSpec, model_specs
@@ -31,6 +34,16 @@ def _plain_names(named: dict[str, Any]) -> dict[str, Any]:
     return named
 
 
+def _seconds(given: Any) -> Any:
+    """Read a time that is written with its unit. A number is seconds."""
+    if not isinstance(given, bool | str | timedelta):
+        return given
+    with suppress(ValueError, OverflowError):
+        if (seconds := Timedelta(str(given)).total_seconds()) >= 1:  # bare digits are nanoseconds
+            return seconds
+    raise BrittleError(f"Write --time with its unit, as in 90s, 30min or 2h, not as {given}.")
+
+
 Named = Annotated[dict[str, Any], AfterValidator(_plain_names)]
 
 
@@ -52,6 +65,9 @@ class Settings(Options):
     norm: Norm = "linf"
     protocol: Literal["default", "paper"] = "default"
     limit: PositiveInt | None = None
+    time: Annotated[float | None, BeforeValidator(_seconds)] = Field(None, gt=0)
+    until_decided: bool = False
+    margin: float | None = Field(None, gt=0, lt=1)
     size: Size | None = None
     crop: float | None = Field(None, ge=0.1, le=1)
     squash: bool = False
@@ -113,6 +129,11 @@ class Settings(Options):
         return [Path(text).expanduser() for text in texts]
 
     @property
+    def in_blocks(self) -> bool:
+        """Whether the number of images is found as the run goes."""
+        return bool(self.time or self.until_decided)
+
+    @property
     def distributed(self) -> bool:
         return bool(self.workers or self.cluster)
 
@@ -148,7 +169,10 @@ def gather_settings(
     models = default_models if models is None and not tables else models
     specs = model_specs(models, tables, defaults)
     values |= {"models": specs, "study_settings": studies, "file_eps": file_eps}
-    return Settings.read(values)
+    settings = Settings.read(values)
+    if settings.margin and not settings.until_decided:
+        raise BrittleError("--margin says when --until-decided may stop. Give that as well.")
+    return settings
 
 
 def read_config(path: Path) -> dict[str, Any]:

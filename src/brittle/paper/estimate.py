@@ -4,7 +4,7 @@ A sample would need the paper's checkpoints and images, and this downloads neith
 """
 
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -19,29 +19,41 @@ from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.models import alias_of, load_model
 from brittle.paper.plan import Plan
 from brittle.paper.toy.experiment import estimate_seconds
+from brittle.runner.estimate import counted_seconds
 from brittle.runner.forecast import Estimate, Work
 from brittle.studies.plan import plan_measurements
 
 EFFICIENCY = 0.7  # a network's share of the rate that plain matrix products reach
+CHECK_PASSES = 200  # about what the checks of one model take
 TOY = "The toy experiment:"
 
 
-def describe_work(plan: Plan, settings: Settings) -> Iterator[str]:
-    """The lines of the dry run. It takes no finished work into account."""
+def estimate_paper(plan: Plan, settings: Settings) -> Estimate:
+    """Estimate the whole plan's time. It takes no finished work into account."""
     device, work, remarks = choose_device(settings.device), [], []
     if plan.parts:
-        with true_fp32(device):
-            specs = settings.models.items()
-            each = {n: _seconds_a_pass(n, spec, settings.size, device) for n, spec in specs}
+        each = seconds_a_pass(settings)
         work += [found for part in plan.parts for found in _counted(part.settings, each)]
         remarks.append(f"Models: {', '.join(settings.models)}")
     if toy := plan.toy:
         seconds = estimate_seconds(toy)
         work.append(Work("All its studies", toy.seeds, "seeds", seconds, rough=True, heading=TOY))
-    return Estimate(work, describe_device(device), [*remarks, *plan.left_out]).lines()
+    return Estimate(work, describe_device(device), [*remarks, *plan.left_out])
 
 
-def _counted(settings: Settings, seconds_a_pass: dict[str, float]) -> Iterator[Work]:
+def seconds_a_pass(settings: Settings) -> dict[str, float]:
+    with true_fp32(device := choose_device(settings.device)):
+        specs = settings.models.items()
+        return {name: _seconds_a_pass(name, spec, settings.size, device) for name, spec in specs}
+
+
+def part_seconds(settings: Settings, each: Mapping[str, float]) -> float:
+    """The time of one part, with its checks. `each` has the models' seconds for a pass."""
+    checks = CHECK_PASSES * sum(each[name] for name in settings.models)
+    return checks + sum(work.seconds for work in _counted(settings, each))
+
+
+def _counted(settings: Settings, each: Mapping[str, float]) -> Iterator[Work]:
     available, models = _count_images(settings), len(settings.models)
     images = min(available, settings.limit or available)
     data = getattr(settings.data, "name", settings.data)
@@ -51,7 +63,9 @@ def _counted(settings: Settings, seconds_a_pass: dict[str, float]) -> Iterator[W
             measurement.description.heading,
             round(measurement.total_passes(images, models)),
         )
-        seconds = passes * sum(seconds_a_pass[name] for name in settings.models)
+        seconds = counted_seconds(
+            measurement, images, {name: each[name] for name in settings.models}
+        )
         yield Work(title, passes, "passes a model", seconds, rough=True, heading=heading)
 
 

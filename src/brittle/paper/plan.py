@@ -1,5 +1,6 @@
 """Which of the paper's studies run on which images."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +21,30 @@ TABLE_1 = ("clean", "fgsm", "pgd", "deepfool", "cw")
 ON_NEURIPS = (*TABLE_1, "transfer", "frequency", "universal")
 BY_QUERIES, QUERY_IMAGES = ("bandits", "boundary"), 100
 ELSEWHERE = ("classwise", "corruptions", "toy")
+TABLES = {
+    **dict.fromkeys(("clean", "fgsm", "pgd"), "Table 1"),
+    "deepfool": "Table 1's DeepFool",  # these two cost far more than the rest of their table
+    "cw": "Table 1's C&W",
+    "boundary": "Table 2",
+    "bandits": "Table 3",
+    "transfer": "Table 4",
+    "toy": "Table 5",
+    "corruptions": "Table 6",
+    "universal": "Table 7",
+    "classwise": "Figure 1",
+    "frequency": "Figure 4",
+}
 
 
 @dataclass(frozen=True)
 class Part:
     folder: str  # inside the paper's; empty for that itself
     settings: Settings
+
+    @property
+    def title(self) -> str:
+        tables = dict.fromkeys(TABLES.get(name, name) for name in self.settings.studies)
+        return " and ".join(tables) + (" on ImageNet" if self.folder == IMAGENET else "")
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,11 @@ class Plan:
 
 def _asked(given: Settings, default: Sequence[str]) -> tuple[Settings, ToySettings | None]:
     """The settings with their presets spelt out and without the toy, and the toy's if it runs."""
+    if given.until_decided:
+        raise BrittleError(
+            "--until-decided is for the verdict of brittle compare. Give brittle paper --time or "
+            "--limit."
+        )
     own, asked = dict(given.study_settings), default
     toy = ToySettings.read(own.pop("toy", {}), "toy.")
     if "studies" in given.model_fields_set:
@@ -49,7 +73,15 @@ def _asked(given: Settings, default: Sequence[str]) -> tuple[Settings, ToySettin
 
 
 def _parts(folder: str, base: Settings, studies: Sequence[str], **changes: Any) -> list[Part]:
-    """A part for these studies, if there are any. It gets --eps only if that reaches one."""
+    """A part for these studies, if there are any. With --time, each table is a part of its own."""
+    tables: dict[str, list[str]] = defaultdict(list)
+    for name in studies:
+        tables[TABLES.get(name, name) if base.time else ""].append(name)
+    return [_part(folder, base, its, changes) for its in tables.values()]
+
+
+def _part(folder: str, base: Settings, studies: Sequence[str], changes: dict[str, Any]) -> Part:
+    """It gets --eps only if that reaches one of its studies."""
     planned = [m for m in plan_measurements(base) if m.description.set_as in studies]
     if base.threats or any(m.description.target for m in planned):
         raise BrittleError("The paper has no targets, and one norm at a time. Use brittle compare.")
@@ -59,9 +91,8 @@ def _parts(folder: str, base: Settings, studies: Sequence[str], **changes: Any) 
         else None
     )
     export = base.export if any(m.description.attacks for m in planned) else None
-    changes |= {"studies": tuple(studies), "eps": eps, "export": export}
-    settings = base.model_copy(update=changes)
-    return [Part(folder, settings)] if studies else []
+    changes = changes | {"studies": tuple(studies), "eps": eps, "export": export}
+    return Part(folder, base.model_copy(update=changes))
 
 
 def _few(base: Settings) -> int:

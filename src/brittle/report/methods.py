@@ -7,13 +7,15 @@ from typing import Any
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.calibration import BINS
 from brittle.analysis.grids import unscored
+from brittle.analysis.looks import share_of_look
 from brittle.analysis.notes import merged, remedies
+from brittle.analysis.statistics import ALPHA
 from brittle.analysis.withholding import WITHHELD
 from brittle.core.errors import listed
 from brittle.core.radii import NORMS, format_radius
 from brittle.core.records import SHIFTS
 from brittle.report.proofs import assumptions
-from brittle.store.manifest import Manifest, MeasurementEntry, ModelEntry, Note
+from brittle.store.manifest import Looks, Manifest, MeasurementEntry, ModelEntry, Note
 
 UNSAID = {"norm", "eps", "export", "revision", "fit_images", "quick", "code", "saved", "frost"}
 UNSAID |= {"held_out", "conditions"}
@@ -106,6 +108,8 @@ def _sentences(analysis: Analysis) -> Iterator[str]:
         yield "Models were compared by exact paired sign-flip tests, with Holm's correction."
     if analysis.groups.named:
         yield _groups()
+    if run.looks and run.looks.images:
+        yield _looks(run.looks)
     if analysis.calibrations:
         yield f"The expected calibration error has {BINS} bins of equal width."
     if any(grid.is_shifted for grid in analysis.grids):
@@ -153,6 +157,16 @@ def _adaptive(name: str, model: ModelEntry, run: Manifest) -> Iterator[str]:
         for entry in {entry.study: entry for entry in run.measurements.values()}.values():
             if entry.study in ON_A_RANDOM_MODEL:
                 yield f"On it, {entry.title} ran {ON_A_RANDOM_MODEL[entry.study]}."
+
+
+def _looks(looks: Looks) -> str:
+    level = ALPHA * share_of_look(len(looks.images))
+    return (
+        "Images were added until the comparisons were decided or no more could be run, with the "
+        f"results examined at {listed(list(map(str, looks.images)))} images. To hold over all such "
+        f"looks, each interval and test has a level of {100 * level:.2g}% (Bonferroni). A pair was "
+        f"called alike if two one-sided tests put its gap within ±{100 * looks.margin:g} points."
+    )
 
 
 def _groups() -> str:

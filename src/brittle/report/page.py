@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.decision import decide, verdict
 from brittle.analysis.failures import failure_table
+from brittle.analysis.looks import at_its_look
 from brittle.analysis.notes import merged, remedies
 from brittle.analysis.ranking import rankings
 from brittle.analysis.scorecard import scorecard
@@ -31,6 +32,7 @@ from brittle.report.slices import slice_sections
 from brittle.store.run import RunStore
 
 
+@at_its_look
 def write_report(analysis: Analysis, store: RunStore) -> None:
     write_values(analysis, store)
     context = run_context(analysis)
@@ -88,6 +90,7 @@ def notebook_html(analysis: Analysis) -> str:
     return render_page("notebook.html", run_context(analysis) | {"verdict": verdict(analysis)})
 
 
+@at_its_look
 def run_context(analysis: Analysis) -> dict[str, Any]:
     by_slice = list(slice_sections(analysis, slice_table(analysis)))
     return {

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from brittle.analysis.analyse import Analysis
 from brittle.analysis.decision import decide
+from brittle.analysis.looks import at_its_look
 from brittle.analysis.notes import merged, remedies
 from brittle.analysis.ranking import rankings
 from brittle.analysis.slices import slice_table
@@ -26,6 +27,7 @@ from brittle.store.manifest import Note
 GAP = 3  # between columns
 
 
+@at_its_look
 def print_results(analysis: Analysis, console: Console) -> None:
     print_table(scorecard_table(analysis), console)
     by_slice = [s for s in slice_sections(analysis, slice_table(analysis)) if s.key == "slices"]

@@ -3,6 +3,9 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
 
 import torch
 
@@ -12,6 +15,8 @@ from brittle.core.errors import BrittleError
 from brittle.core.generators import randomness_restored
 from brittle.engine.device import choose_device, describe_device, true_fp32
 from brittle.report.page import write_report
+from brittle.runner.blocks import Blocks
+from brittle.runner.budget import Budget
 from brittle.runner.cache import ModelCache
 from brittle.runner.dispatch import Dispatcher, Pool
 from brittle.runner.larger_radii import until_a_model_falls
@@ -21,27 +26,48 @@ from brittle.runner.preflight.prepare import plan, prepare, register
 from brittle.runner.processes import ProcessPool
 from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule
+from brittle.runner.stopping import images_to_check, note_look, run_in_blocks
 from brittle.store.files import MemoryFiles, locked
+from brittle.store.manifest import Manifest
 from brittle.store.run import RunStore
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
 
 
-def run_comparison(settings: Settings, progress: bool, report: bool = True) -> Analysis:
+def run_comparison(
+    settings: Settings, progress: bool, report: bool = True, started: float | None = None
+) -> Analysis:
+    """`started` is when --time began to count, on the monotonic clock, if that was before now."""
+    started = monotonic() if started is None else started
     if settings.export and not settings.out:
         raise BrittleError("Exported examples need a folder to go to. Give out= as well.")
     folder = locked(settings.out.expanduser()) if settings.out else nullcontext(MemoryFiles())
     generators = randomness_restored(torch.device("cpu"))  # libraries draw too, as Rich does
     with generators, folder as files, Display(progress) as display, _old_objects_frozen():
         store = RunStore(files, str(settings.out or "this run"))
-        context, measurements = execute(settings, store, display)
-        analysis = analyse(store)
-        if context.keeps_pictures:
-            save_pictures(analysis, context, measurements)
-        if settings.out and report:
-            display.status("Writing the report")
-            write_report(analysis, store)
-    return analysis
+        reporter = Reporter(display, writes=bool(settings.out and report))
+        budget = Budget(settings.time, started, reporter) if settings.time else None
+        return reporter(*execute(settings, store, display, budget))
+
+
+@dataclass
+class Reporter:
+    """Analyses a run and writes its report, unless the run is as it was the last time."""
+
+    display: Display
+    writes: bool
+    last: tuple[Manifest | None, Analysis] | None = None
+
+    def __call__(self, context: RunContext, measurements: list[Measurement]) -> Analysis:
+        store = context.store
+        if self.last is None or self.last[0] != store.manifest():
+            self.last = store.manifest(), (analysis := analyse(store))
+            if context.keeps_pictures:
+                save_pictures(analysis, context, measurements)
+            if self.writes:
+                self.display.status("Writing the report")
+                write_report(analysis, store)
+        return self.last[1]
 
 
 @contextmanager
@@ -58,24 +84,29 @@ def _old_objects_frozen() -> Iterator[None]:
 
 
 def execute(
-    settings: Settings, store: RunStore, display: Display
+    settings: Settings, store: RunStore, display: Display, budget: Budget | None = None
 ) -> tuple[RunContext, list[Measurement]]:
-    planned = plan(settings, store)
+    planned, limit = plan(settings, store), settings.limit
+    if settings.in_blocks:
+        settings = settings.model_copy(update={"limit": images_to_check(settings, planned, store)})
     device, cache, workers = choose_device(settings.device), ModelCache(settings.models), None
     if settings.distributed:
         display.status("Starting the workers")
         workers = Dispatcher(_pool(settings), settings, cache)
+    run = workers.run if workers else partial(run_locally, cache=cache, device=device)
     with cache, workers or nullcontext(), true_fp32(device), randomness_restored(device):
         context, measurements, selection = prepare(settings, planned, cache, device, store, display)
         context.hardware = workers.hardware() if workers else describe_device(device)
         context.on_gpus = workers.pool.on_gpus if workers else device.type != "cpu"
         context.workers = workers.pool.size if workers else 1
+        if settings.in_blocks:
+            blocks = Blocks(context, measurements, selection, limit, cache, device, display, run)
+            run_in_blocks(blocks, budget)
+            return blocks.checked, blocks.measurements
         manifest = register(context, measurements, selection)
         for schedule in until_a_model_falls(Schedule(context, measurements, manifest, display)):
-            if workers:
-                workers.run(schedule)
-            else:
-                run_locally(schedule, cache, device)
+            run(schedule)
+        note_look(manifest, measurements, context)
     return context, measurements
 
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import groupby
+from math import inf
 from tempfile import TemporaryFile
 from typing import IO, Any, Self
 
@@ -23,7 +24,7 @@ from brittle.engine.device import default_batch_size
 from brittle.models.copying import TOLERANCE, answers, difference
 from brittle.runner.cache import ModelCache
 from brittle.runner.memory import probe_pixels
-from brittle.runner.schedule import Schedule, Scheduled
+from brittle.runner.schedule import OutOfTime, Schedule, Scheduled
 from brittle.runner.worker import SentModel
 from brittle.store.run import SHARD
 from brittle.studies.context import RunContext
@@ -100,6 +101,16 @@ class Dispatcher:
         return ", ".join(self.devices)
 
     def run(self, schedule: Schedule) -> None:
+        try:
+            self._run(schedule)
+        except OutOfTime:
+            while self.busy:  # a task can't be called back, so its worker is replaced
+                _, (worker, _) = self.busy.popitem()
+                self.pool.stop(worker)
+                self._start(worker)
+            raise
+
+    def _run(self, schedule: Schedule) -> None:
         context, device = schedule.context, torch.device("cuda" if self.pool.on_gpus else "cpu")
         batch = self.settings.batch_size or default_batch_size(device, context.reader.space.shape)
         context.task_size = min(BATCHES_A_TASK * batch, SHARD)  # its pixels travel with it
@@ -110,7 +121,7 @@ class Dispatcher:
                 while self.idle and (pending := self._next(queue)):
                     pending.loaded = schedule.load(*pending.scheduled)
                     self._send(pending, pending.loaded, context)
-                pending, result = self._wait()
+                pending, result = self._wait(schedule.seconds_left())
                 if pending and pending.loaded and result:
                     schedule.save(pending.scheduled.measurement, pending.loaded, result.outputs)
                     schedule.note(pending.loaded.model, result.search, result.batch_size)
@@ -166,10 +177,13 @@ class Dispatcher:
             context.models[name].remedies,
         )
 
-    def _wait(self) -> tuple[PendingTask | None, Any]:
+    def _wait(self, at_most: float = inf) -> tuple[PendingTask | None, Any]:
         """Wait for a worker to start, finish or be lost. A lost one's task has no result."""
-        timeout = None if self.busy else START_WITHIN
-        ready, _ = wait([*self.busy, *self.starting], timeout, FIRST_COMPLETED)
+        timeout = min(at_most, inf if self.busy else START_WITHIN)
+        calls = [*self.busy, *self.starting]
+        ready, _ = wait(calls, None if timeout == inf else timeout, FIRST_COMPLETED)
+        if not ready and timeout == at_most:
+            raise OutOfTime
         if not ready:
             raise BrittleError("No worker has started. Is other work holding the machines?")
         call = ready.pop()

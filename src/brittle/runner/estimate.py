@@ -5,7 +5,7 @@ is a seeded shuffle, so each study's first images are a fair sample of the rest.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -84,6 +84,13 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
     notes = [*manifest.data.notes, *(n for m in context.models.values() for n in m.entry.notes)]
     remarks = [f"Note: {note}" for note in (*merged(notes), *remedies(manifest))]
     return Estimate(work, context.hardware, remarks, overhead=perf_counter() - started - sampling)
+
+
+def counted_seconds(
+    measurement: Measurement, images: int, seconds_a_pass: Mapping[str, float]
+) -> float:
+    """A measurement's time on these models by its count of passes, where no sample can be timed."""
+    return measurement.total_passes(images, len(seconds_a_pass)) * sum(seconds_a_pass.values())
 
 
 def _by_model_and_study(left: Sequence[Scheduled]) -> dict[str, dict[object, list[Scheduled]]]:

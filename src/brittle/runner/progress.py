@@ -46,7 +46,7 @@ class Display:
             refresh_per_second=4,
         )
         self.row = self.bar.add_task("", total=None)
-        self.title = ""
+        self.title, self.scope = "", "all"  # the scope of the time that is left
         self.counters: dict[str, Counter] = {}
         self.expected = self.done = 0.0
         self.started = self.logged = time.monotonic()
@@ -65,6 +65,10 @@ class Display:
         if not self.live:
             self.console.print(text, soft_wrap=True)
             self.logged = time.monotonic()
+
+    def say(self, text: str) -> None:
+        """Print a line that stays on the screen."""
+        self.console.print(text, soft_wrap=True)
 
     def warn(self, text: str) -> None:
         """Say something that the user must learn of, even with progress turned off."""
@@ -97,5 +101,5 @@ class Display:
         counter = self.counters[self.title]
         return (
             f"{self.title}: {counter.done}/{counter.total} {counter.unit}, "
-            f"about {duration(pace * (self.expected - self.done))} left in all"
+            f"about {duration(pace * (self.expected - self.done))} left in {self.scope}"
         )

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from math import inf
+from time import monotonic
 from typing import Any, NamedTuple
 
 from brittle.runner.precision import precision_trial
@@ -14,6 +16,10 @@ from brittle.studies.measurement import Measurement
 from brittle.studies.task import Phase, Task
 
 logger = logging.getLogger(__name__)
+
+
+class OutOfTime(Exception):
+    """The schedule's deadline has passed. What was finished is saved."""
 
 
 class Scheduled(NamedTuple):
@@ -29,6 +35,7 @@ class Schedule:
     measurements: Sequence[Measurement]
     manifest: Manifest
     display: Display
+    deadline: float = inf  # on the monotonic clock
 
     def __post_init__(self) -> None:
         self.saved = self.manifest.model_copy(deep=True)
@@ -54,7 +61,14 @@ class Schedule:
         self.display.expect((task.cost, self._seconds_each(task)) for _, task in work)
         return work
 
+    def seconds_left(self) -> float:
+        """The time to the deadline. Once that has passed, this ends the work."""
+        if (left := self.deadline - monotonic()) <= 0:
+            raise OutOfTime
+        return left
+
     def load(self, measurement: Measurement, task: Task) -> Task:
+        self.seconds_left()
         self.display.advance(task.cost.title, 0, 0)
         return measurement.load(self.context, task)
 
@@ -62,6 +76,7 @@ class Schedule:
         with closing(measurement.save(self.context, task, outputs)) as progress:
             for finished in progress:
                 self.display.advance(task.cost.title, finished, self._seconds_each(task))
+                self.seconds_left()
 
     def note(self, model: str, search: str, batch_size: int) -> None:
         """Keep run.json up to date with how the work is being done."""

@@ -133,7 +133,9 @@ class UniversalMeasurement(CrossModel):
     def _fitting_images(self, context: RunContext) -> int:
         count, stored = len(context.items), context.stored.get(self.description.key)
         if not self.attack.held_out:
-            if stored and stored.fitted_on != count:
+            may_grow = stored and stored.images.keys() <= context.settings.models.keys()
+            grows = context.settings.in_blocks and may_grow  # and then it is fitted again
+            if stored and (count < stored.fitted_on or (count > stored.fitted_on and not grows)):
                 saw = f"whose universal perturbations saw {stored.fitted_on} images, not {count}"
                 refuse(context.store.name, saw, f"give --limit {stored.fitted_on}")
             return count

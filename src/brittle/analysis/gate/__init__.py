@@ -9,6 +9,7 @@ from brittle.analysis.gate.checks import Check, MissingResults
 from brittle.analysis.gate.distrust import is_fit, trust_checks
 from brittle.analysis.gate.points import Run, in_slice, on_more_images, open_run, select
 from brittle.analysis.gate.rules import Rule
+from brittle.analysis.looks import at_look
 from brittle.core.errors import BrittleError, did_you_mean
 
 
@@ -36,7 +37,9 @@ def _apply(rule: Rule, run: Run, opened: Callable[[Path], Run]) -> Iterator[Chec
         for point in (*points, *on_more_images(run, points)):
             if is_fit(run, point, rule.allow):
                 narrowed = in_slice(point, run, rule.slice)
-                yield thresholds.min_accuracy(narrowed, rule.min_accuracy, rule.confident)
+                with at_look(run.analysis.look):
+                    check = thresholds.min_accuracy(narrowed, rule.min_accuracy, rule.confident)
+                yield check
     if rule.against:
         yield from _against(rule, run, opened(rule.against))
 
@@ -53,4 +56,7 @@ def _against(rule: Rule, run: Run, old: Run) -> Iterator[Check]:
     for now, before in pairs:
         if is_fit(run, now, rule.allow) and is_fit(old, before, rule.allow):
             now, before = (in_slice(point, run, rule.slice) for point in (now, before))
-            yield thresholds.max_drop(now, before, rule.max_drop, rule.confident, old.folder)
+            # Either run's looks may have chosen how many images the two share.
+            with at_look(max(run.analysis.look, old.analysis.look)):
+                check = thresholds.max_drop(now, before, rule.max_drop, rule.confident, old.folder)
+            yield check

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from brittle.analysis.gate.checks import Check, Reason
-from brittle.analysis.gate.intervals import Values, lower_end, null_variance, sample_size
 from brittle.analysis.gate.points import Point
 from brittle.analysis.proofs import PROVED
+from brittle.analysis.score_intervals import Values, lower_end, null_variance, sample_size
 from brittle.analysis.summary import Value, share
 from brittle.core.records import SHIFTS, TRANSFORMS
 

@@ -19,13 +19,16 @@ from brittle.studies.context import ImageSet, RunContext
 from brittle.studies.shifts import Shifted
 from brittle.studies.task import LoadedModel
 
+SKIPPED = "Images that can't be read were left out"
+
 
 def open_shift(
     name: str, key: str, context: RunContext, bit_depth: int | None
 ) -> tuple[ImageSet, Selection]:
-    settings, main = context.settings, context.reader
+    settings, main, of_run = context.settings, context.reader, Choices.of(context.settings)
     try:
-        source = _source(settings.shifts[name], Choices.of(settings))
+        opened = context.shifts.get(key)  # if the run is growing in blocks
+        source = opened.reader.source if opened else _source(settings.shifts[name], of_run)
         if not (source.labelled and main.source.labelled) or main.source.kind == RELEASED:
             raise BrittleError("A fall in accuracy needs labelled, clean images in both sets.")
         if source.kind == RELEASED:
@@ -43,7 +46,8 @@ def open_shift(
             hint = f" A shift takes such a setting beside 'data', in a table [shifts.{name}]."
         raise BrittleError(f"In the shift {name!r}: {error}{hint}") from error.__cause__
     if skipped := len(selection.survey.unreadable):
-        source.notes.append(f"Images that can't be read were left out: {skipped} in all.")
+        source.notes = [note for note in source.notes if not note.startswith(SKIPPED)]
+        source.notes.append(f"{SKIPPED}: {skipped} in all.")
     reader = PixelReader(source, main.space, selection.survey.digests)
     return ImageSet(reader, selection.items), selection
 

@@ -1,4 +1,4 @@
-"""A score interval for a paired change in accuracy, and the sample size that would decide a rule.
+"""Score intervals and tests for a paired change in accuracy, and the sample size that they need.
 
 A score interval takes its variance at the value that it tests, not from the sample. So it allows
 for losses that a small sample has missed, which Wald's interval and its variants don't.
@@ -8,10 +8,10 @@ import math
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 from brittle.analysis.power import POWER, rounded_up
-from brittle.analysis.statistics import Z
+from brittle.analysis.statistics import critical_z
 
 Values = NDArray[np.float64]
 INSIDE = 1e-10  # keeps a root's bracket off the poles at its ends
@@ -27,9 +27,21 @@ def lower_end(changes: Values) -> float:
         return -1.0
 
     def excess(tested: float) -> float:
-        return len(changes) * (mean - tested) * _multiplier(changes, tested) - Z**2
+        return _squared_score(changes, tested) - critical_z() ** 2
 
     return float(optimize.brentq(excess, -1 + INSIDE, mean - INSIDE))
+
+
+def p_within(changes: Values, margin: float) -> float:
+    """Two one-sided tests that the mean lies within ± margin, as a two-sided p-value."""
+    if abs(changes.mean()) >= margin - INSIDE:
+        return 1.0
+    weaker = min(_squared_score(each, -margin) for each in (changes, -changes))
+    return float(2 * special.ndtr(-math.sqrt(weaker)))
+
+
+def _squared_score(changes: Values, tested: float) -> float:
+    return len(changes) * (float(changes.mean()) - tested) * _multiplier(changes, tested)
 
 
 def null_variance(changes: Values, tested: float) -> float:
@@ -50,5 +62,5 @@ def _multiplier(changes: Values, tested: float) -> float:
 
 def sample_size(gap: float, null_variance: float, variance: float) -> int:
     """How many images let a score test show this gap four times in five, rounded up."""
-    spread = Z * math.sqrt(null_variance) + stats.norm.ppf(POWER) * math.sqrt(variance)
+    spread = critical_z() * math.sqrt(null_variance) + stats.norm.ppf(POWER) * math.sqrt(variance)
     return rounded_up((spread / gap) ** 2)
