@@ -99,14 +99,15 @@ def test_the_end_of_the_time_is_a_look(clock):
 
 
 def test_a_universal_perturbation_is_fitted_once_at_the_end(clock):
-    given = GIVEN | {"studies": "fgsm,universal", "settings": {"universal.batches": 10}}
+    settings = {"universal.batches": 20, "universal.batch": 2}
+    given = GIVEN | {"studies": "fgsm,universal", "settings": settings}
     results = run_unreported(clock.models, DATA, time=300, **given)
     assert clock.now == pytest.approx(300, rel=0.15)
     counts = results.records.groupby("study").image.nunique()
     assert counts["universal"] == counts["fgsm"] - counts["fgsm"] // 2
     assert not any("fitted again" in note for note in results.notes)
     with pytest.raises(BrittleError, match="Give a longer --time"):
-        run_unreported(clock.models, DATA, time=20, **given)
+        run_unreported(clock.models, DATA, time=10, **given)
 
 
 def test_more_images_are_checked_for_a_wrong_reading(clock, monkeypatch):
@@ -153,6 +154,7 @@ def test_the_papers_tables_share_the_time_cheapest_first(clock):
 
 def test_the_paper_names_what_did_not_fit_and_a_long_dry_run_offers_a_time(colours, command):
     flags = ["paper", *colours, "--study", "fgsm,transfer,cw", "--set", "cw.steps=1000000"]
+    flags += ["--set", "cw.rounds=1000"]
     out = command(*flags, "--dry-run")[1]
     assert out.splitlines()[-1] == f"  brittle {' '.join(flags)} --time 30min"
     code, out, err = command(*flags, "--time", "10min")

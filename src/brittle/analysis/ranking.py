@@ -215,8 +215,8 @@ class Contest:
         names, metric = self.names, self.metric
         weakest = [a for a in names if all(self.beats(b, a) for b in names if b != a)]
         text = f"{weakest[0] if weakest else f'Cannot tell which {self.noun}'} {metric.weakest}."
-        last = [a for a in names if not any(self.beats(a, b) for b in names if b != a)]
-        ahead = [name for name in names if name not in last]
+        ahead = [a for a in names if any(self.beats(a, b) for b in names if b != a)]
+        last = [name for name in self.analysis.members if name in names and name not in ahead]
         if self.are_alike(last) and all(self.beats(a, b) for a in ahead for b in last):
             place = ", and the weakest" if ahead else ""
             text = f"{listed(last)} are alike {self.where}, to within {self.margin}{place}."

@@ -1,5 +1,7 @@
 """The command line. Heavy imports wait inside the commands, so that --help is instant."""
 
+import atexit
+import gc
 import io
 import json
 import logging
@@ -244,6 +246,7 @@ def _show(analysis: "Analysis", folder: Path) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python spends seconds on the libraries' objects as it ends
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has ∞
     try:

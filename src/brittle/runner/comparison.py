@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
@@ -28,7 +27,6 @@ from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule
 from brittle.runner.stopping import images_to_check, note_look, run_in_blocks
 from brittle.store.files import MemoryFiles, locked
-from brittle.store.manifest import Manifest
 from brittle.store.run import RunStore
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
@@ -45,29 +43,16 @@ def run_comparison(
     generators = randomness_restored(torch.device("cpu"))  # libraries draw too, as Rich does
     with generators, folder as files, Display(progress) as display, _old_objects_frozen():
         store = RunStore(files, str(settings.out or "this run"))
-        reporter = Reporter(display, writes=bool(settings.out and report))
-        budget = Budget(settings.time, started, reporter) if settings.time else None
-        return reporter(*execute(settings, store, display, budget))
-
-
-@dataclass
-class Reporter:
-    """Analyses a run and writes its report, unless the run is as it was the last time."""
-
-    display: Display
-    writes: bool
-    last: tuple[Manifest | None, Analysis] | None = None
-
-    def __call__(self, context: RunContext, measurements: list[Measurement]) -> Analysis:
-        store = context.store
-        if self.last is None or self.last[0] != store.manifest():
-            self.last = store.manifest(), (analysis := analyse(store))
-            if context.keeps_pictures:
-                save_pictures(analysis, context, measurements)
-            if self.writes:
-                self.display.status("Writing the report")
-                write_report(analysis, store)
-        return self.last[1]
+        writes = bool(settings.out and report)
+        budget = Budget(settings.time, started, writes) if settings.time else None
+        context, measurements = execute(settings, store, display, budget)
+        analysis = analyse(store)
+        if context.keeps_pictures:
+            save_pictures(analysis, context, measurements)
+        if writes:
+            display.status("Writing the report")
+            write_report(analysis, store)
+    return analysis
 
 
 @contextmanager

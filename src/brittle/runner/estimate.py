@@ -21,7 +21,8 @@ from brittle.config.settings import Settings
 from brittle.core.radii import NORMS
 from brittle.data.source import Item
 from brittle.engine.device import choose_device, describe_device, true_fp32
-from brittle.report.page import write_report
+from brittle.report.page import run_context, write_report
+from brittle.report.rendering import render
 from brittle.runner.cache import ModelCache
 from brittle.runner.forecast import Estimate, Work
 from brittle.runner.local import with_pixels
@@ -41,6 +42,7 @@ LEAST_ADAPTIVE = 10  # one image in a hundred takes much of its time, and a smal
 CUT_OFF = 60  # seconds; one image of a long search can take hours
 FIRST_IMAGES = 4
 LARGE_SAMPLE = 100  # images; the slowest of so many is an outlier
+TABLES_MADE = 3  # times: for the page, the CSV files and the terminal
 
 Skipped = dict[tuple[str, Phase], set[Item]]  # by model and phase, the images not sampled
 
@@ -91,6 +93,19 @@ def counted_seconds(
 ) -> float:
     """A measurement's time on these models by its count of passes, where no sample can be timed."""
     return measurement.total_passes(images, len(seconds_a_pass)) * sum(seconds_a_pass.values())
+
+
+def seconds_to_report(store: RunStore, writes: bool) -> float:
+    """About how long the run's analysis takes, with its report if it `writes` one."""
+    started = perf_counter()
+    analysis = analyse(store)
+    sections = run_context(analysis)["sections"] if writes else []
+    tables = perf_counter() - started
+    drawings = [drawing for section in sections for drawing in section.drawings.values()]
+    if not drawings:
+        return tables
+    render(drawings[-1])
+    return TABLES_MADE * tables + len(drawings) * (perf_counter() - started - tables)
 
 
 def _by_model_and_study(left: Sequence[Scheduled]) -> dict[str, dict[object, list[Scheduled]]]:
