@@ -75,3 +75,13 @@ def test_the_experiment_scores_the_families_and_says_that_they_are_small(command
 def test_it_takes_no_other_models(command):
     code, _, err = command("paper", "--one-recipe", "timm/resnet18.a1_in1k")
     assert (code, "brings its own models" in err) == (1, True)
+
+
+@pytest.mark.slow
+def test_the_demo_runs_the_default_attack_and_warns_of_nothing(command):
+    assert command("demo")[0] == 0
+    results = brittle.load("runs/demo")
+    assert set(results.records.study) == {"clean", "fgsm", "pgd_quick", "strong"}
+    assert results.notes == [SMALL_MODELS]
+    assert set(results.checks.outcome) == {"passed"}
+    assert results.verdict.startswith("Mixer breaks first.")

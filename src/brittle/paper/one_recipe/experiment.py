@@ -30,7 +30,7 @@ MODELS = {
     }
     for family, title in FAMILIES.items()
 }
-IMAGES, DEMO_IMAGES = 500, 120
+IMAGES, DEMO_IMAGES, DEMO_SEEDS = 500, 60, 3
 RADII, L2_RADII = "1/255,2/255,4/255,8/255,16/255", "0.1,0.25,0.5,1,2"
 STUDY_SETTINGS: dict[str, dict[str, Any]] = {
     "fgsm": {"eps": RADII},
@@ -72,5 +72,8 @@ def one_recipe_settings(given: Settings) -> Settings:
 
 
 def demo_settings(out: Path) -> Settings:
-    given = gather_settings(MODELS, studies="quick,transfer", limit=DEMO_IMAGES, out=out)
-    return one_recipe_settings(given)
+    """The default studies, on as many models and images as two slow cores do in two minutes."""
+    settings = one_recipe_settings(gather_settings(MODELS, eps=RADII, limit=DEMO_IMAGES, out=out))
+    seeds = tuple(f"/seed{seed}" for seed in range(DEMO_SEEDS))
+    models = {name: spec for name, spec in settings.models.items() if name.endswith(seeds)}
+    return settings.model_copy(update={"models": models})
