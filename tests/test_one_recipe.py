@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from brittle.paper.one_recipe import experiment, train
+import brittle
+from brittle.paper.one_recipe import SMALL_MODELS, experiment, train
 
 TRAINED = experiment.HERE / "trained"
 
