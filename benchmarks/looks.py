@@ -25,7 +25,7 @@ from brittle.analysis.comparisons import (
 from brittle.analysis.grids import OVERALL
 from brittle.analysis.looks import MARGIN, at_look, next_look
 from brittle.analysis.power import POWER
-from brittle.analysis.statistics import ALPHA, Z, Difference
+from brittle.analysis.statistics import ALPHA, Difference, Z
 from brittle.core.records import Description
 
 CLEAN = Description(study="clean", kind="clean", title="Clean", method="")

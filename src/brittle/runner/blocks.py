@@ -121,8 +121,8 @@ class Blocks:
             seconds += counted_seconds(measurement, count, speeds)
             stored = self.checked.stored.get(measurement.description.key)
             if stored and stored.fitted_on == measurement.attack.fit_images:  # its fit stays
-                seconds -= counted_seconds(measurement, stored.fitted_on, speeds)
-        return seconds
+                seconds -= counted_seconds(measurement, max(stored.images.values()), speeds)
+        return max(0, seconds)
 
     @property
     def _growing(self) -> list[Measurement]:

@@ -43,8 +43,8 @@ class Budget:
         with suppress(OutOfTime):
             while blocks.done < target and (left := self._left(blocks)) > SLACK * self.seconds:
                 share = left if left < LAST_BLOCK * self.seconds else left / 2
-                pace = self.spent / self.images
-                pace += blocks.seconds_to_finish(1) - blocks.seconds_to_finish(0)
+                now, two_more = (blocks.seconds_to_finish(blocks.done + n) for n in (0, 2))
+                pace = self.spent / self.images + (two_more - now) / 2  # half may be for a fit
                 more = max(1, int(min(share / pace, GROWTH * self.images)))
                 deadline = monotonic() + left + SLACK * self.seconds
                 self._run(blocks, min(blocks.done + more, target), deadline)

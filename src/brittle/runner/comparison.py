@@ -22,6 +22,7 @@ from brittle.runner.larger_radii import until_a_model_falls
 from brittle.runner.local import run_locally
 from brittle.runner.pictures import save_pictures
 from brittle.runner.preflight.prepare import plan, prepare, register
+from brittle.runner.preflight.until_decided import check_until_decided
 from brittle.runner.processes import ProcessPool
 from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule
@@ -72,6 +73,7 @@ def execute(
     settings: Settings, store: RunStore, display: Display, budget: Budget | None = None
 ) -> tuple[RunContext, list[Measurement]]:
     planned, limit = plan(settings, store), settings.limit
+    check_until_decided(settings, planned, store)
     if settings.in_blocks:
         settings = settings.model_copy(update={"limit": images_to_check(settings, planned, store)})
     device, cache, workers = choose_device(settings.device), ModelCache(settings.models), None

@@ -28,6 +28,7 @@ from brittle.runner.forecast import Estimate, Work
 from brittle.runner.local import with_pixels
 from brittle.runner.memory import retry_until_it_fits, set_up
 from brittle.runner.preflight.prepare import plan, prepare, register
+from brittle.runner.preflight.until_decided import check_until_decided
 from brittle.runner.progress import Display
 from brittle.runner.schedule import Schedule, Scheduled
 from brittle.store.files import OverlayFiles
@@ -58,6 +59,7 @@ def estimate(settings: Settings, out: Path, progress: bool) -> Estimate:
     started = perf_counter()
     store = RunStore(OverlayFiles(out.expanduser()), str(out))
     planned = plan(settings, store)
+    check_until_decided(settings, planned, store)
     device, cache = choose_device(settings.device), ModelCache(settings.models)
     if settings.cluster:
         import_module("brittle.runner.cluster")  # which refuses if Ray is missing

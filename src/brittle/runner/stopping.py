@@ -6,14 +6,12 @@ from brittle.analysis.analyse import analyse
 from brittle.analysis.looks import MARGIN, next_look
 from brittle.analysis.ranking import headline_contests
 from brittle.config.settings import Settings
-from brittle.core.errors import BrittleError, some_of
 from brittle.core.records import SHIFTS
 from brittle.runner.blocks import Blocks, fewest_images
 from brittle.runner.budget import Budget
 from brittle.runner.preflight.readings import TRIAL_IMAGES
 from brittle.store.manifest import Looks, Manifest
-from brittle.store.merging import refuse
-from brittle.store.run import PAPER_FILE, RunStore
+from brittle.store.run import RunStore
 from brittle.studies.context import RunContext
 from brittle.studies.measurement import Measurement
 
@@ -35,7 +33,6 @@ def run_in_blocks(blocks: Blocks, budget: Budget | None) -> None:
     if budget:
         budget.refuse_a_long_fit(blocks)
     if settings.until_decided:
-        _refuse_other_work(context, blocks.measurements)
         # The images that the folder has already make the first look.
         first = max(next_look(0), _held(context.store.manifest()))
         target = min(max(first, fewest_images(blocks.measurements)), blocks.total)
@@ -76,21 +73,6 @@ def _ending(blocks: Blocks, target: int) -> str:
 def _held(manifest: Manifest | None) -> int:
     entries = manifest.measurements.values() if manifest else ()
     return max((count for entry in entries for count in entry.images.values()), default=0)
-
-
-def _refuse_other_work(context: RunContext, measurements: Sequence[Measurement]) -> None:
-    """The verdict is on the images that all of a folder's models and studies share."""
-    store, keys = context.store, {measurement.description.key for measurement in measurements}
-    if store.files.has(PAPER_FILE):
-        refuse(store.name, "of brittle paper, whose claims take a fixed number of images")
-    models = {model for entry in context.stored.values() for model in entry.images}
-    others = sorted(models - context.models.keys())
-    others += [entry.heading for key, entry in context.stored.items() if key not in keys]
-    if others:
-        difference = f"whose verdict also rests on {some_of(others)}"
-        refuse(store.name, difference, "give --until-decided all its models and studies")
-    if len(context.models) < 2:
-        raise BrittleError("--until-decided compares models, so give it two or more.")
 
 
 def _start_looking(context: RunContext) -> None:

@@ -203,6 +203,8 @@ class UniversalMeasurement(CrossModel):
         files.remove(checkpoint)
 
     def total_passes(self, images: int, models: int) -> float:
+        if self.attack.held_out and not self.saved:
+            images = max(0, images - (self.attack.fit_images or images // 2))
         return len(self.description.radii) * (
             self.attack.batches * self.passes + images * (models + 1)
         )
