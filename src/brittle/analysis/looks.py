@@ -49,7 +49,9 @@ class Looked(Protocol):
     def look(self) -> int: ...
 
 
-Run, Found, Rest = TypeVar("Run", bound=Looked), TypeVar("Found"), ParamSpec("Rest")
+Run = TypeVar("Run", bound=Looked)
+Rest = ParamSpec("Rest")
+Found = TypeVar("Found")
 
 
 def at_its_look(

@@ -8,7 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pandas import Timedelta
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from brittle.config.models import ClassOrder, ModelSpec, model_specs
@@ -38,6 +37,8 @@ def _seconds(given: Any) -> Any:
     """Read a time that is written with its unit. A number is seconds."""
     if not isinstance(given, bool | str | timedelta):
         return given
+    from pandas import Timedelta  # slow to import
+
     with suppress(ValueError, OverflowError):
         if (seconds := Timedelta(str(given)).total_seconds()) >= 1:  # bare digits are nanoseconds
             return seconds
