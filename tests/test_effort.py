@@ -84,3 +84,10 @@ def test_an_interrupted_rise_resumes_and_more_images_get_the_effort_reached(monk
 def test_a_command_on_fewer_images_leaves_none_behind():
     search(effort=1, out="run")
     assert efforts(search(out="run", limit=50)) == {"m": {1}}
+
+
+def test_a_run_in_blocks_takes_its_raised_effort_to_every_image():
+    results = search(time="10h")
+    (effort,) = efforts(results)["m"]
+    assert effort > 1 and not results.notes
+    pd.testing.assert_frame_equal(results.records, search(effort=effort).records)
