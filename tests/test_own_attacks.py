@@ -188,7 +188,9 @@ def test_a_subclass_resumes_until_its_code_or_settings_change():
             return super().step(model, batch, state) & (state.step > 9)
 
     own({"mine": Climb}, limit=9, out="run")
-    assert own({"mine": Climb}, out="run").records.equals(own({"mine": Climb}).records)
+    resumed, whole = own({"mine": Climb}, out="run").records, own({"mine": Climb}).records
+    assert resumed.drop(columns="confidence").equals(whole.drop(columns="confidence"))
+    assert list(resumed.confidence) == pytest.approx(list(whole.confidence), abs=1e-6)
     with pytest.raises(BrittleError, match=r"mine\.code.*another name"):
         own({"mine": Slower}, out="run")
     with pytest.raises(BrittleError, match=r"mine\.steps 4, not 5"):

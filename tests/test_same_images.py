@@ -21,7 +21,7 @@ def test_a_union_stands_beside_its_threats_on_the_same_images():
     results = run_unreported({"m": MODEL}, DATA, "fgsm", eps={"l2": 1e-4}, limit=5, out="run")
     shared, (row,) = RIGHT[first_images(results, 5)].mean(), results.scorecard.to_dict("records")
     assert shared != RIGHT.mean()
-    assert row["union"] == row["worst_case_linf_1.53/255"] == pytest.approx(shared)
+    assert row["union"] == row["worst_case_linf_0.006"] == pytest.approx(shared)
     assert results.metrics["m/worst_case/linf/1.53_255/accuracy"] == pytest.approx(shared)
     assert results.verdict.count(f"{shared:.1%}") >= 2
     assert f"{RIGHT.mean():.1%}" not in results.verdict
@@ -36,7 +36,7 @@ def test_a_model_that_joins_on_fewer_images_is_set_beside_the_others_on_those():
     run_unreported({"a": MODEL}, DATA, "fgsm", eps=0.006, out="run")
     results = run_unreported({"b": MODEL}, DATA, "fgsm", eps=0.006, limit=5, out="run")
     shared = RIGHT[first_images(results, 5)].mean()
-    assert list(results.scorecard["worst_case_linf_1.53/255"]) == pytest.approx([shared] * 2)
+    assert list(results.scorecard["worst_case_linf_0.006"]) == pytest.approx([shared] * 2)
 
 
 def test_a_groups_mean_is_over_the_images_that_all_its_members_have():
@@ -56,6 +56,6 @@ def test_a_model_that_was_attacked_with_fewer_draws_is_not_ranked():
     results = run_unreported(models | {"d": MODEL}, DATA, "fgsm", eps=0.006, limit=5)
     tests = results.comparisons.query("study == 'worst_case'")
     assert set(np.ravel(tests[["model_a", "model_b"]])) == {"b", "c", "d"}
-    marks = results.scorecard.set_index("model")["worst_case_linf_1.53/255_mark"]
+    marks = results.scorecard.set_index("model")["worst_case_linf_0.006_mark"]
     assert marks[marks != ""].to_dict() == {"a": "distrusted"}
     assert any("Give the random models the same 'draws'" in note for note in results.notes)

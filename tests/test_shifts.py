@@ -166,6 +166,19 @@ def test_both_are_ranked_and_decide_the_choice():
     assert list(tests.metric) == ["accuracy"] * 2 and tests.better.iloc[1] == "sound"
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_choice_says_which_figures_it_lacks():
+    poor = Wrapped(linear(), lambda net, x: net(x) + x.new_tensor([0.1, 0]))
+    given = {"allow_chance": True, "transforms": {"dark": lambda x: x - 0.3}}
+    run({"a": linear(), "b": poor}, DATA, "fgsm", eps=0.001, **given, out="run")
+    joined = run({"late": linear()}, DATA, "clean", out="run")
+    assert "\nLeaving out late: Choose a" in joined.verdict
+    blind = Wrapped(linear(), lambda net, x: net(x) + 0 * (x.mean((1, 2, 3))[:, None] - 0.3).log())
+    verdict = run({"a": blind, "b": poor}, DATA, "fgsm", eps=0.001, **given).verdict
+    assert "a leads, but has no figure under the transform dark." in verdict
+    assert "Choose" not in verdict
+
+
 def test_both_are_given_on_the_command_line_and_gated(colours, command):
     Path("own.py").write_text("def roll(x):\n    return x.roll(1, 1)\n")
     colour_folders(Path("site"), 12, ("0", "2"))  # the second folder's images are of class 1

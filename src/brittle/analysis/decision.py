@@ -63,7 +63,8 @@ def decide(analysis: Analysis) -> Decision:
     for contest in found:
         left = [a for a in left if not any(beats(contest, b, a) for b in left)] or left
     weaknesses = list(_weaknesses(view, left))
-    start = f"Leaving out {some_of(list(found[0].withheld))}: " if found[0].withheld else ""
+    absent = [name for name in view.members if name not in rivals]  # withheld, or not measured
+    start = f"Leaving out {some_of(absent)}: " if absent else ""
     if len(left) > 1:
         headline = f"No {view.noun} is surely the best."
         if len(left) < len(rivals):
@@ -80,6 +81,8 @@ def decide(analysis: Analysis) -> Decision:
     if losses and wins:
         headline = f"Choose {chosen}, if {view.accuracy} {wins[0][0].where} matters most."
     costs = [*_gaps("behind", chosen, losses), *_size(view, chosen, others[0])]
+    if unknown := [c.where for c in found if c.names and chosen not in c.names]:
+        headline = f"{chosen} leads, but has no figure {listed(unknown)}."
     reasons = list(_gaps("ahead of", chosen, wins))
     return Decision(start + headline, reasons, costs, weaknesses, brackets)
 
