@@ -46,7 +46,7 @@ def test_weak_attacks_alone_are_noted_everywhere_and_fail_a_check(study, command
     assert value(run(*bump(), "pgd", eps="1/255,1.5/255"), "worst_case", "accuracy") == [0, 0]
     words = "Only weak attacks ran at L∞ 1/255"
     assert f"Note: {words}" in command("report", "run")[1]
-    assert f"<li>{words}" in Path("run/report.html").read_text(encoding="utf-8")
+    assert f'<li class="gap">{words}' in Path("run/report.html").read_text(encoding="utf-8")
     code, out, _ = command("check", "run", "--eps", "1/255", "--min-accuracy", 0.1)
     assert (code, "1/255: only weak attacks ran" in out) == (3, True)
 
@@ -67,7 +67,7 @@ def test_a_curve_that_is_still_falling_is_withheld_until_it_is_flat(command):
     given = {"models": {"m": rugged()}, "data": labelled(rugged(), 100), "eps": 0.008, "out": "run"}
     with pytest.warns(UserWarning, match="m: Its accuracy is still falling.* at 0.008"):
         results = run(**given, studies="strong", settings={"strong.effort": 0.12})
-    assert list(results.metrics) == ["m/clean/accuracy"]
+    assert list(results.metrics) == ["m/clean/accuracy", "m/clean/ece"]
     rule = "check", "run", "--min-accuracy", 0
     assert (command(*rule)[0], command(*rule, "--allow", "still_falling")[0]) == (3, 0)
     notes = run(**given, studies="strong", settings={"strong.effort": 0.5}).notes
