@@ -22,7 +22,7 @@ def test_a_union_stands_beside_its_threats_on_the_same_images():
     shared, (row,) = RIGHT[first_images(results, 5)].mean(), results.scorecard.to_dict("records")
     assert shared != RIGHT.mean()
     assert row["union"] == row["worst_case_linf_0.006"] == pytest.approx(shared)
-    assert results.metrics["m/worst_case/linf/1.53_255/accuracy"] == pytest.approx(shared)
+    assert results.metrics["m/worst_case/linf/0.006/accuracy"] == pytest.approx(shared)
     assert results.verdict.count(f"{shared:.1%}") >= 2
     assert f"{RIGHT.mean():.1%}" not in results.verdict
     assert "on the 5 images that all the results share" in repr(results)

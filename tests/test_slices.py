@@ -127,6 +127,7 @@ def test_slices_that_do_not_differ_are_seldom_named(images, accuracy):
             slicing=SimpleNamespace(columns={"camera": slices}),
             clean=SimpleNamespace(models={"m": SimpleNamespace(right=right)}),
             of_groups=False,
+            look=0,
         )
         view.whole = view
         return bool(surely_worse(view))

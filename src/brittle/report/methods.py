@@ -198,7 +198,7 @@ def _study(entry: MeasurementEntry) -> str:
     # Those of proofs are stated with their assumptions.
     settings = listed([*(() if entry.kind == "proof" else _settings(entry)), *revision])
     gist, *rest = SENTENCE_END.split(entry.method if entry.kind in DESCRIBED else "")
-    gist = gist[0].lower() + gist[1:] if re.match(r"[A-Z][a-z]* ", gist) else gist
+    gist = gist[0].lower() + gist[1:] if re.match(r"[A-Z][a-z]*[ .,]", gist) else gist
     what = f" ({gist.removesuffix('.')})" if gist else ""
     how = "".join(f" {sentence}" for sentence in rest)
     how += "".join(
