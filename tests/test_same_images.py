@@ -27,7 +27,7 @@ def test_a_union_stands_beside_its_threats_on_the_same_images():
     assert f"{RIGHT.mean():.1%}" not in results.verdict
     assert "on the 5 images that all the results share" in repr(results)
     assert "rests on only 5 of the run's 60 images" in results.verdict
-    assert "on the 5 images" in results_table(results._analysis)
+    assert "on n = 5 images" in results_table(results._analysis)
     whole = results.summary.query("study == 'worst_case' and metric == 'accuracy'").iloc[0]
     assert (whole.value, whole.n) == (pytest.approx(RIGHT.mean()), 60)
 

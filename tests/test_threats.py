@@ -150,7 +150,7 @@ def test_the_control_shows_what_the_fill_alone_costs():
     assert value(results, "spatial", "accuracy") == [0, 0]
     assert value(results, "spatial_fill", "accuracy") == [0, 1]
     assert "Fill alone" not in results.methods.split("The worst case is over")[1]
-    assert "and turned" in Path("run/report.html").read_text(encoding="utf-8")
+    assert "and turned" in Path("run/images.html").read_text(encoding="utf-8")
 
 
 def test_the_union_counts_the_images_that_survive_every_threat():
@@ -165,7 +165,7 @@ def test_the_union_counts_the_images_that_survive_every_threat():
     assert value(results, "union", "accuracy") == [pytest.approx(alone.all().mean())] * 2
     assert list(pd.read_csv("run/scorecard.csv").union) == pytest.approx([alone.all().mean()] * 2)
     assert "under all the threats together" in results.verdict
-    assert "1 × 1 at row" in Path("run/report.html").read_text(encoding="utf-8")
+    assert "1 × 1 at row" in Path("run/images.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
