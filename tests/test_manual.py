@@ -117,8 +117,7 @@ def test_the_examples_run(page, workshop, command):
                     assert status == (3 if words[1] == "check" else 0), (line, err)
                     if words[1] == "check":  # it found its results, but 12 images prove nothing
                         checks = json.loads(command(*words[1:], "--json")[1])["checks"]
-                        expected = "worse" if "--slice" in line else "too_few_images"
-                        assert {c["reason"] for c in checks} == {expected}, line
+                        assert {c["reason"] for c in checks} == {"too_few_images"}, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
