@@ -14,7 +14,8 @@ from torch import nn
 from toys import Wrapped, brief, colour_folders, colour_model, labelled, linear, seeded, slow_but
 
 import brittle
-import brittle.paper.one_recipe.experiment  # now, or it would keep the stand-in for the settings
+import brittle.api
+import brittle.paper.one_recipe.experiment  # now, or these would keep the stand-in for the settings
 from brittle.config import settings
 from brittle.core.imagenet import synsets
 from brittle.data import open_source
