@@ -171,11 +171,10 @@ def undefended(name: str, count: int, peer_count: int, given: argparse.Namespace
     known = model.checkpoint
     stated = {"model": model.network, "mean": known.mean, "std": known.std, "layout": "rgb"}
     stated |= {"size": 224, "class_order": "from-0"}
+    how = {"eps": RADII, "precision": given.precision, "progress": False}
     with counted:
         results, seconds = timed(
-            partial(
-                compare, {"m": stated}, (images, labels), given.study, eps=RADII, progress=False
-            )
+            partial(compare, {"m": stated}, (images, labels), given.study, **how)
         )
     right = results.summary.query("study == 'worst_case' and metric == 'accuracy'").value * count
     few = model, images[:peer_count], labels[:peer_count]
@@ -186,6 +185,9 @@ def undefended(name: str, count: int, peer_count: int, given: argparse.Namespace
         f"{(peer_seconds / peer_count) / (seconds / count):.1f}×",
         flush=True,
     )
+    for sentence in results.methods.split(". "):
+        if "bf16" in sentence or "fp16" in sentence:
+            print(f"    {sentence}")
 
 
 def calls() -> None:
@@ -205,6 +207,7 @@ if __name__ == "__main__":
         "--cache", type=Path, default="runs/strong", help="for weights and references"
     )
     more.add_argument("--study", help="in place of the default command's")
+    more.add_argument("--precision", default="auto", help="on the ImageNet models")
     parts = ["published", "time", "held-out", "classes", "masked", *UNDEFENDED, "calls", "tuning"]
     given = arguments(__doc__, parts, more)
     sys.path.append(str(given.models))

@@ -103,12 +103,13 @@ def test_the_default_goes_on_at_a_higher_effort_without_quick_pgds_points():
     assert direct.correct.sum() < low.correct.sum()
 
 
-def bowl(depth):
+def bowl(depth, side):
     """Around grey, the margin at the L∞ radius 0.1 falls from 1 to exactly 1 - depth.
 
     Some values have their best change inside the ball, so PGD only approaches the optimum.
     """
-    best = 0.1 * torch.linspace(0.8, 3, 3 * 8 * 8).view(3, 8, 8)
+    order = torch.randperm(3 * side**2, generator=torch.Generator().manual_seed(0))
+    best = 0.1 * torch.linspace(0.8, 3, len(order))[order].view(3, side, side)
     most = (best**2 - (best - best.clamp_max(0.1)) ** 2).sum()
 
     def forward(_, images):
@@ -119,9 +120,12 @@ def bowl(depth):
 
 
 @pytest.mark.parametrize(("depth", "most_passes"), [(0.97, 200), (0.999, 2500), (1.002, 2500)])
-def test_one_optimum_is_approached_only_while_the_trend_can_reach_the_boundary(depth, most_passes):
-    data = torch.full((1, 3, 8, 8), 0.5), torch.zeros(1).long()
-    (record,) = rows(run_unanalysed(bowl(depth), data, "strong", eps=0.1)).itertuples()
+@pytest.mark.parametrize("side", [8, 64])
+def test_one_optimum_is_approached_only_while_the_trend_can_reach_the_boundary(
+    side, depth, most_passes
+):
+    data = torch.full((1, 3, side, side), 0.5), torch.zeros(1).long()
+    (record,) = rows(run_unanalysed(bowl(depth, side), data, "strong", eps=0.1)).itertuples()
     assert record.correct == (depth < 1)
     assert record.queries <= most_passes
 

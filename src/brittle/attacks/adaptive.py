@@ -20,7 +20,7 @@ class History:
     margins: dict[int, float] = field(default_factory=dict)  # the lowest to each class
     gain: float = 0  # what the last round left to gain, by its estimate
     first_gain: float = 0  # the same by the linear model
-    is_smooth: bool = False  # the gradient hardly turns on the way to the best point
+    is_smooth: bool = False  # searches for one class end at about the same margin
     misled: bool = False  # the gradient disagreed with finite differences
     zero_gradient: bool = False
     failed: bool = False  # a search met NaN

@@ -24,6 +24,7 @@ PROBE = 0.005  # the length of a finite difference, in radii
 PROBES = 3
 DENSE_RADIUS = 0.03
 ROUNDING = 1e-5  # of the largest logit
+GRID = 64  # rows and columns of the gradient, on which its rank is taken
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Linearised(State):
     predicted: Tensor  # the lowest margin to each of them, if the model were linear
     falls: Tensor  # how far each margin would then fall
     error: Tensor  # of the gradient against finite differences, as a share of its own length
+    rank: Tensor  # of the gradient as a picture: at most the side that the model resizes it to
     # These are of the best point so far.
     margin: Tensor
     nearest: Tensor
@@ -99,5 +101,14 @@ class Linearisation(OneStep[Linearised], Targetable):
         lowest_margins = torch.stack(predicted, 1)
         falls = (-values - lowest_margins).clamp_min(0)
         curvature = L2.norm(found - expected) / L2.norm(falls).clamp_min(TINY)
-        near_the_image = clean_margin, classes, lowest_margins, falls, error
+        near_the_image = clean_margin, classes, lowest_margins, falls, error, _rank(gradient)
         return Linearised(best, zero, *near_the_image, -lead, nearest, 1 - cosine, slack, curvature)
+
+
+def _rank(gradient: Tensor) -> Tensor:
+    height, width = gradient.shape[2:]
+    if min(height, width) < GRID:  # too small to matter, and small images come in thousands
+        return gradient.new_zeros(len(gradient), dtype=torch.long)
+    grid = gradient[:, 0, :: height // GRID, :: width // GRID]
+    ranks: Tensor = torch.linalg.matrix_rank(grid, rtol=1e-4)
+    return ranks

@@ -18,7 +18,13 @@ from torch import Tensor
 from brittle.attacks.adaptive import AdaptiveCascade, History
 from brittle.attacks.base import IterativeAttack, Targetable
 from brittle.attacks.eot import PROGRESS, over_draws
-from brittle.attacks.first_estimate import first_estimate, is_curved, looks_smooth
+from brittle.attacks.first_estimate import (
+    estimate_after_a_search,
+    first_estimate,
+    has_high_rank,
+    is_curved,
+    looks_smooth,
+)
 from brittle.attacks.linearisation import ROUNDING, Linearisation, Linearised
 from brittle.attacks.margin_pgd import MarginPGD, Margins, MarginState
 from brittle.attacks.rounds import FIRST, LATER, SPARSE, Round
@@ -52,7 +58,7 @@ class Strong(AdaptiveCascade, Targetable):
     """Rounds of targeted PGD and random search, for as long as an image is near the boundary."""
 
     title = "Strong"
-    revision = 3
+    revision = 4
 
     effort: float = Field(
         1, gt=0, description="at 2, an image twice as far from the boundary goes on"
@@ -85,8 +91,9 @@ class Strong(AdaptiveCascade, Targetable):
         text = ""
         if self._may_be_smooth:
             text += (
-                " Where the gradient hardly turns between the image and the best point, only the "
-                "classes within reach are searched, with no random search, and the trend decides."
+                " Where the linear model fits at the best point, and either the gradient hardly "
+                "turns on the way there or the model sees a large image, only the classes within "
+                "reach are searched, with no random search, and the trend decides."
             )
         if isinstance(self.threat, Sparse):
             text += (
@@ -163,6 +170,8 @@ class Strong(AdaptiveCascade, Targetable):
         gain = gain if is_linear else math.inf
         if problem.known.start and margin < gain:
             yield from self._aim(FIRST, history, [-1], linear.pixels[0])
+            if history.is_smooth and has_high_rank(linear):
+                gain = min(gain, estimate_after_a_search(linear, history.margin))
         return gain
 
     @property
