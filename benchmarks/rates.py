@@ -90,10 +90,13 @@ def with_own_answers(architecture: str, images: Tensor, device: str) -> Work:
     return wrapped.cpu(), images, labels
 
 
-def _grow(folder: str, study: str, count: int) -> tuple[float, float]:
+def _small_network() -> nn.Module:
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(1800, 10))
-    how = {"size": 32, "limit": count, "allow_chance": True, "progress": False, "device": "cpu"}
+    return nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(1800, 10))
+
+
+def _grow(folder: str, study: str, count: int) -> tuple[float, float]:
+    model, how = _small_network(), {"size": 32, "limit": count, "progress": False, "device": "cpu"}
     _, seconds = timed(
         lambda: compare(model, f"{folder}/images", study, out=f"{folder}/{study}{count}", **how)
     )
@@ -101,14 +104,18 @@ def _grow(folder: str, study: str, count: int) -> tuple[float, float]:
 
 
 def growth(most: int = 50_000) -> None:
-    """Image files, a small network and a full report, each run in a process of its own."""
+    """Image files, a small network and a full report, each run in a process of its own.
+
+    The labels are the network's answers, so that the smaller run already fills its batches.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        rng = np.random.default_rng(0)
+        rng, network = np.random.default_rng(0), _small_network()
+        for label in range(10):
+            Path(folder, "images", str(label)).mkdir(parents=True)
         for index in range(most):
-            (file := Path(folder, "images", str(index % 10), f"{index}.png")).parent.mkdir(
-                parents=True, exist_ok=True
-            )
-            Image.fromarray(rng.integers(0, 255, (32, 32, 3), np.uint8)).save(file)
+            levels = rng.integers(0, 255, (32, 32, 3), np.uint8)
+            label = int(network(torch.tensor(levels).permute(2, 0, 1)[None] / 255).argmax())
+            Image.fromarray(levels).save(Path(folder, "images", str(label), f"{index}.png"))
         for study, large in (("classwise", most), ("default", most // 5)):
             found = []
             for count in (large // 10, large):

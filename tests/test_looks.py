@@ -156,6 +156,14 @@ def test_blocks_end_with_the_records_of_one_run(held_out):
     assert sorted(map(str, grown[columns].values)) == sorted(map(str, whole[columns].values))
 
 
+@pytest.mark.slow
+def test_workers_stop_at_the_same_look():
+    given = {"data": breaking(600, 0, 10, 0), "until_decided": True, **FGSM}
+    alone, shared = (run_unreported(TWO, **given, workers=n, out=f"run{n}") for n in (None, 2))
+    assert looks("runNone") == looks("run2") and 40 < looks("run2")[-1] < 600
+    assert alone.verdict == shared.verdict
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
