@@ -9,7 +9,16 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import proportion_confint
 from toys import margins, reads_channel, run, value
 
+from brittle.analysis.comparisons import (
+    Doubts,
+    PairedTest,
+    corrected,
+    paired_test,
+    tabulated,
+    with_winners,
+)
 from brittle.analysis.curves import complete, finished
+from brittle.analysis.grids import OVERALL
 from brittle.analysis.statistics import (
     holm,
     mean_interval,
@@ -49,6 +58,23 @@ def test_the_paired_interval_covers_the_truth(count):
     samples = np.random.default_rng(0).choice([1.0, -1, 0], (3000, count), p=[0.2, 0.05, 0.75])
     covered = [low <= 0.15 <= high for low, high in map(paired_interval, samples)]
     assert 0.93 < np.mean(covered) < 0.99
+
+
+def test_small_gains_that_rare_losses_cancel_seldom_name_a_winner():
+    """Over five radii, a model gains one on 25% of the images, and loses all on 5%."""
+    cases = [(won, lost, 40 - won - lost) for won in range(25) for lost in range(10)]
+    chances = stats.multinomial.pmf(cases, 40, [0.25, 0.05, 0.7])
+    tests = []
+    for index, counts in enumerate(cases):
+        gaps = np.repeat([[1.0, 0, 0, 0, 0], [-1] * 5, [0] * 5], counts, axis=0)
+        study = Description(study=str(index), kind="clean", title="", method="")
+        result = paired_test(gaps, np.zeros_like(gaps), 0)
+        tests.append(PairedTest(study, OVERALL, "mean_accuracy", "a", "b", result))
+    table = with_winners(corrected(tabulated(tests)), Doubts(can_rank=True))
+    named = table.better.isin(["a", "b"])
+    assert chances[table.p_adjusted < 0.05].sum() > 0.1  # the sign-flip test alone
+    assert 0 < chances[named].sum() < 0.05
+    assert (table.low * table.high > 0)[named].all()
 
 
 def test_each_metric_has_its_own_denominator():

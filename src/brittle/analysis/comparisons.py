@@ -188,7 +188,7 @@ def with_winners(table: pd.DataFrame, doubts: Doubts) -> pd.DataFrame:
             return Outcome(undecided, WHITE_BOX)
         if not doubts.can_rank:
             return Outcome(undecided)
-        if test.p_adjusted < ALPHA:
+        if test.p_adjusted < ALPHA and not difference_in(test).may_be_zero:
             return Outcome(test.model_a if test.direction > 0 else test.model_b)
         if test.p_alike < ALPHA:
             return Outcome(alike, alike=True)

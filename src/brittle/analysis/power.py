@@ -25,6 +25,8 @@ def shortfall(test: Difference, tests: int = 1, counts: str = "images") -> str:
     """The images or seeds that would show the gap if it is real, as one of so many tests."""
     needed = critical_z(tests) + stats.norm.ppf(POWER)
     shown = stats.norm.isf(min(test.p, 1) / 2)
+    if test.may_be_zero:
+        shown = min(shown, critical_z())
     if needed**2 > MOST * shown**2:
         seeds_matter = test.seed_share > 0.5 / MOST
         and_seeds = f" and {MOST * test.seeds} seeds a group" if seeds_matter else ""

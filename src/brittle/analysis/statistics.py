@@ -29,6 +29,11 @@ class Difference(NamedTuple):
     is_same: bool = False  # the two have the same result on every image
     p_alike: float = 1.0  # tests that the gap is as large as the run's margin, if it has one
 
+    @property
+    def may_be_zero(self) -> bool:
+        """Whether the interval holds zero. Unlike a sign test, it allows for rare large gaps."""
+        return self.low <= 0 <= self.high
+
 
 def level() -> float:
     """The chance that one interval may miss, or one test err, at the current look."""
