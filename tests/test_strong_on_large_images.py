@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from toys import by_image, run_unanalysed
+from toys import Wrapped, by_image, run_unanalysed
 
 from brittle.attacks import strong
 from brittle.attacks.first_estimate import SMOOTH_TURN
@@ -71,3 +71,22 @@ def test_the_default_breaks_every_image_that_a_long_search_does():
     is_breakable = least + lead < 0
     assert (quick & is_breakable).any()
     assert not (final & is_breakable).any()
+
+
+@pytest.mark.usefixtures("no_remedies")
+def test_a_class_that_the_linear_model_underrates_is_searched_where_the_gradient_turns():
+    """Class 1 rises at once, but never wins. Class 2 starts slowly, and wins at a corner."""
+    torch.manual_seed(0)
+    near, far, phases = torch.randn(3, 3, SIDE, SIDE)
+
+    def forward(_, images):
+        change = (images - 0.5) / EPS
+        first, second = ((each.sign() * change).mean((1, 2, 3)) for each in (near, far))
+        ripples = (20 * change + 10 * phases).sin().mean((1, 2, 3)) / 10
+        slow = 0.1 * second + 3 * second**3 - 0.5
+        return torch.stack([torch.full_like(first, 1.8), first + ripples, slow], 1)
+
+    data = torch.full((1, 3, SIDE, SIDE), 0.5), torch.zeros(1).long()
+    results = run_unanalysed(Wrapped(nn.Identity(), forward), data, None, eps=EPS)
+    assert by_image(results, "pgd_quick")[EPS].item()
+    assert not by_image(results, "strong")[EPS].item()

@@ -16,14 +16,14 @@ HIGH_RANK = 48
 RESTARTED = 0.3
 
 
-def has_high_rank(linear: Linearised) -> bool:
-    """Whether the model sees a large image, and doesn't shrink it to a small one."""
-    return int(linear.rank) >= HIGH_RANK
-
-
 def looks_smooth(linear: Linearised) -> bool:
     """Whether searches for one class should all end at about the same margin."""
-    return float(linear.turn) < SMOOTH_TURN or has_high_rank(linear)
+    return float(linear.turn) < SMOOTH_TURN or int(linear.rank) >= HIGH_RANK
+
+
+def is_predictable(linear: Linearised) -> bool:
+    """Whether the linear model can also be trusted for the classes that no search has aimed at."""
+    return float(linear.turn) < SMOOTH_TURN and int(linear.rank) >= HIGH_RANK
 
 
 def is_curved(linear: Linearised) -> bool:
@@ -42,11 +42,11 @@ def first_estimate(linear: Linearised, history: History) -> float:
     by_turn = (FIRST.share + BY_TURN * float(linear.turn) ** 2) * lost
     by_slack = BY_SLACK * float(linear.slack)
     overtaken = FIRST.factor * max(abs(missed), _overtaken(linear, margin))
-    if has_high_rank(linear):  # with one optimum, both measure the way that is left to it
+    if is_predictable(linear):  # then both measure the same way to the optimum
         gain = by_turn + max(by_slack, overtaken)
-        history.first_gain = min(gain, lost)
     else:
-        gain = history.first_gain = by_turn + by_slack + overtaken
+        gain = by_turn + by_slack + overtaken
+    history.first_gain = min(gain, lost) if int(linear.rank) >= HIGH_RANK else gain
     return max(gain, RESTARTED * lost)
 
 

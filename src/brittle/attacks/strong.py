@@ -21,8 +21,8 @@ from brittle.attacks.eot import PROGRESS, over_draws
 from brittle.attacks.first_estimate import (
     estimate_after_a_search,
     first_estimate,
-    has_high_rank,
     is_curved,
+    is_predictable,
     looks_smooth,
 )
 from brittle.attacks.linearisation import ROUNDING, Linearisation, Linearised
@@ -170,7 +170,7 @@ class Strong(AdaptiveCascade, Targetable):
         gain = gain if is_linear else math.inf
         if problem.known.start and margin < gain:
             yield from self._aim(FIRST, history, [-1], linear.pixels[0])
-            if history.is_smooth and has_high_rank(linear):
+            if history.is_smooth and is_predictable(linear):
                 gain = min(gain, estimate_after_a_search(linear, history.margin))
         return gain
 
