@@ -19,6 +19,7 @@ from toys import (
     labelled,
     linear,
     run,
+    run_unanalysed,
     seeded,
     shortest,
     slow_but,
@@ -54,6 +55,16 @@ def fast_halves(monkeypatch):
     """As if half precision were quick here, and every run long enough for the trial."""
     monkeypatch.setattr("brittle.runner.precision_trial.is_faster", lambda *_: True)
     monkeypatch.setattr("brittle.runner.precision.REPAYS", 0)
+
+
+@pytest.mark.parametrize(("images", "is_tried"), [(100, False), (200, True)])
+def test_the_default_tries_half_precision_only_on_a_run_that_repays_the_trial(
+    images, is_tried, monkeypatch
+):
+    asked = []
+    monkeypatch.setattr("brittle.runner.precision_trial.is_faster", lambda _, p: asked.append(p))
+    run_unanalysed(linear(), labelled(linear(), images), None, eps=[0.001 * n for n in range(1, 6)])
+    assert bool(asked) == is_tried
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

@@ -38,7 +38,11 @@ def precision_trial(
 ) -> tuple[PrecisionTrial, Task] | None:
     """Plan the trial, if one is needed. `work` is what the model has left."""
     settings = context.settings
-    passes = sum(t.cost.total * t.cost.passes for m, t in work if m.half_precision_epsilons)
+    passes = sum(
+        task.cost.total * task.cost.passes * measurement.share_in_half
+        for measurement, task in work
+        if measurement.half_precision_epsilons
+    )
     radii: dict[BasicPGD, list[float]] = {}
     for measurement in measurements:
         for eps in filter(None, measurement.half_precision_epsilons):

@@ -50,6 +50,7 @@ class Measurement:
     may_add_radii: bool = False  # the user gave none, and larger ones would show more
     keep_starts: bool = False  # `strong` goes on from where its searches end
     half_precision_epsilons: Sequence[float] = ()  # the radii at which it may use fp16 or bf16
+    share_in_half: float = 1  # of its passes, that half precision would then speed up
     conditions: Mapping[str, Distortion] = field(default_factory=dict)  # if it has any, by name
 
     def reader(self, context: RunContext) -> PixelReader:

@@ -27,6 +27,8 @@ from brittle.studies.starts import checked, start_file, unpacked
 from brittle.studies.task import LoadedModel, Phase, Sample, Task
 
 STARTS_FROM = ("fgsm", "pgd", QUICK)
+# The linear model and the late rounds are in fp32, and most images are searched at a small radius.
+SHARE_IN_HALF = 0.2
 
 
 @dataclass
@@ -74,6 +76,7 @@ class StrongStudy(AttackStudy):
             follows_eps=True,
             may_add_radii=self.may_add_radii(config, attack),
             half_precision_epsilons=() if config.run.protocol == "paper" else description.radii,
+            share_in_half=SHARE_IN_HALF,
             may_raise_effort="effort" not in config.options,
         )
         return [measurement]
