@@ -49,6 +49,8 @@ def corrected(name, new, old):
         # The fixture's two models were ranked on each other's examples.
         unfair = old.study.isin(["transfer", "universal"]) & (old.metric == "mean_accuracy")
         old = old[~unfair].reset_index(drop=True)
+        # One lead on six images had a winner, though its interval ran from -10 to 42 points.
+        old.loc[(old.low < 0) & (old.high > 0), "better"] = "cannot tell"
         white_box = (old.source == old.model_a) | (old.source == old.model_b)
         old["warning"] = [
             WHITE_BOX if row else w for row, w in zip(white_box, old.warning, strict=True)
