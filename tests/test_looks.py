@@ -146,7 +146,8 @@ def test_groups_are_tested_at_the_looks_level():
 def test_blocks_end_with_the_records_of_one_run(held_out):
     """The default radii leave these models untouched, so larger ones are added."""
     data, studies = breaking(50, 0, 0, 0), "default,universal,transfer"
-    settings = {"universal.batches": 2, "universal.held_out": held_out}
+    # An odd batch, since the two classes' gradients would cancel exactly.
+    settings = {"universal.batches": 2, "universal.batch": 5, "universal.held_out": held_out}
     whole, grown = (
         run_unanalysed(TWO, data, studies, settings=settings, until_decided=flag).records
         for flag in (False, True)
