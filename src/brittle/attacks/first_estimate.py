@@ -18,12 +18,12 @@ RESTARTED = 0.3
 
 def looks_smooth(linear: Linearised) -> bool:
     """Whether searches for one class should all end at about the same margin."""
-    return float(linear.turn) < SMOOTH_TURN or int(linear.rank) >= HIGH_RANK
+    return _hardly_turns(linear) or _has_high_rank(linear)
 
 
 def is_predictable(linear: Linearised) -> bool:
     """Whether the linear model can also be trusted for the classes that no search has aimed at."""
-    return float(linear.turn) < SMOOTH_TURN and int(linear.rank) >= HIGH_RANK
+    return _hardly_turns(linear) and _has_high_rank(linear)
 
 
 def is_curved(linear: Linearised) -> bool:
@@ -42,11 +42,11 @@ def first_estimate(linear: Linearised, history: History) -> float:
     by_turn = (FIRST.share + BY_TURN * float(linear.turn) ** 2) * lost
     by_slack = BY_SLACK * float(linear.slack)
     overtaken = FIRST.factor * max(abs(missed), _overtaken(linear, margin))
-    if is_predictable(linear):  # then both measure the same way to the optimum
+    if is_predictable(linear):  # then both estimate the same fall, so it counts once
         gain = by_turn + max(by_slack, overtaken)
     else:
         gain = by_turn + by_slack + overtaken
-    history.first_gain = min(gain, lost) if int(linear.rank) >= HIGH_RANK else gain
+    history.first_gain = min(gain, lost) if _has_high_rank(linear) else gain
     return max(gain, RESTARTED * lost)
 
 
@@ -54,6 +54,14 @@ def estimate_after_a_search(linear: Linearised, margin: float) -> float:
     """Estimate the gain again, once a search has gone on from the best point to this margin."""
     trend = float(linear.margin) - margin
     return max(trend + RESTARTED * _lost(linear), _overtaken(linear, margin))
+
+
+def _hardly_turns(linear: Linearised) -> bool:
+    return float(linear.turn) < SMOOTH_TURN
+
+
+def _has_high_rank(linear: Linearised) -> bool:
+    return int(linear.rank) >= HIGH_RANK
 
 
 def _lost(linear: Linearised) -> float:
